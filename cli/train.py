@@ -1,0 +1,116 @@
+"""`graphattn train`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from graphattn.cli.console import quoted, show, tell
+from graphattn.cli.options import Backend, Device, Workers
+from graphattn.errors import InputError
+
+if TYPE_CHECKING:
+    from graphattn.training import Outcome
+
+
+def command(
+    model: Annotated[
+        str | None, Option(help="A preset (see `graphattn models`) or timm/NAME.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            help="Class folders, a .csv, an .npz, a folder of IDX files, or mnist, fashion-mnist, "
+            "cifar10, cifar100. By default, the shipped sample."
+        ),
+    ] = None,
+    pattern: Annotated[
+        str | None, Option(help="A pattern's name, a text file or file.py:object.")
+    ] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the training images.")] = None,
+    batch_size: Annotated[int | None, Option(help="Images a step, over all processes.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    img_size: Annotated[str | None, Option(help="A side, or HEIGHTxWIDTH, in pixels.")] = None,
+    seed: Annotated[int | None, Option(help="Decides weights, order and augmentation.")] = None,
+    recipe: Annotated[
+        str | None, Option(help="A paper's settings: gha, gha-imagenet or pat.")
+    ] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings; flags win.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any setting, such as model.op=gcn. Repeatable."),
+    ] = None,
+    finetune: Annotated[str | None, Option(help="Start from this run's weights.")] = None,
+    teacher: Annotated[str | None, Option(help="Distil from this run or timm/NAME.")] = None,
+    backend: Backend = None,
+    device: Device = None,
+    workers: Workers = None,
+    output: Annotated[
+        Path | None, Option(help="A new folder for the run. By default, one under runs/.")
+    ] = None,
+    resume: Annotated[Path | None, Option(help="Continue this run.")] = None,
+) -> None:
+    """Train an image classifier. With no options: gha_nano on a sample of Fashion-MNIST."""
+    from graphattn import training
+    from graphattn.cli.progress import reporter
+    from graphattn.training.config_files import parse_assignment
+
+    flags = {
+        "recipe": recipe,
+        "model.name": model,
+        "model.pattern": pattern,
+        "data": data,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "img_size": img_size,
+        "seed": seed,
+        "finetune": finetune,
+        "distill.teacher": teacher,
+        "backend": backend,
+        "device": device,
+        "workers": workers,
+    }
+    changes: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    for key, value in map(parse_assignment, settings or ()):
+        if changes.setdefault(key, value) != value:
+            raise InputError(f"{key} is given twice, as {changes[key]!r} and as {value!r}")
+    if resume and (config or output):
+        flag = "--config" if config else "--output"
+        raise InputError(f"{flag} contradicts --resume: a run keeps its settings and its folder")
+
+    try:
+        with reporter() as progress:
+            if resume:
+                outcome = training.resume(resume, changes, reporter=progress)
+            else:
+                chosen = training.load_config(config, changes)
+                outcome = training.train(chosen, output, reporter=progress)
+    except training.Stopped as stop:
+        if stop.lead:
+            tell(stop)
+            if stop.resumable:
+                tell(f"Continue with:\n  graphattn train --resume {quoted(stop.folder)}")
+        raise typer.Exit(128 + stop.signal if stop.signal else 1) from None
+    if outcome.lead:
+        _summarise(outcome)
+
+
+def _summarise(outcome: "Outcome") -> None:
+    best, run = outcome.best, quoted(outcome.folder)
+    show(
+        f"Best top-1: {best['val_top1']:.2f}% on {best['val_count']:,} {outcome.split} images, "
+        f"at epoch {best['epoch']} of {len(outcome.history)}. Saved in {outcome.folder}"
+    )
+    if outcome.split == "test" and len(outcome.history) > 1:
+        last = outcome.history[-1]["val_top1"]
+        show(f"That epoch was chosen on the test split, which flatters it; the last gave {last:.2f}%.")
+    tell(
+        "\nTry next:\n"
+        f"  graphattn eval {run}\n"
+        f"  graphattn predict {run} picture.jpg\n"
+        f"  graphattn explain {run} picture.jpg\n"
+        "  graphattn train --pattern octagon\n"
+        "  graphattn train --data your/class/folders"
+    )

@@ -1,0 +1,1 @@
+"""Pictures: of patterns, of learned graphs and of training runs."""
