@@ -105,7 +105,7 @@ def _summarise(outcome: "Outcome") -> None:
     )
     if outcome.split == "test" and len(outcome.history) > 1:
         last = outcome.history[-1]["val_top1"]
-        show(f"That epoch was chosen on the test split, which flatters it; the last gave {last:.2f}%.")
+        show(f"It was chosen on the test split, which flatters it; the last gave {last:.2f}%.")
     tell(
         "\nTry next:\n"
         f"  graphattn eval {run}\n"

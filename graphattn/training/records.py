@@ -1,0 +1,50 @@
+"""The views of a run's history: `metrics.jsonl`, the curves and TensorBoard."""
+
+import time
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from graphattn.errors import InputError
+from graphattn.training.config import Config
+from graphattn.training.run_folder import RunFolder
+
+SECONDS_BETWEEN_CURVES = 60
+
+
+def check_tensorboard(config: Config) -> None:
+    """Refuse before training what would fail after the first epoch."""
+    if config.tensorboard and not find_spec("tensorboard"):
+        raise InputError("tensorboard = true needs it: pip install 'graphattn[tensorboard]'")
+
+
+class Records:
+    """Brings the views up to date with a history that has been saved."""
+
+    def __init__(self, folder: RunFolder, config: Config, split: str) -> None:
+        self.folder, self.config, self.split = folder, config, split
+        self.drawn_at = time.monotonic()
+        self.drawn = 0
+        self.boarded = 0
+
+    def update(self, history: Sequence[Mapping[str, Any]], final: bool = False) -> None:
+        self.folder.write_metrics(history)
+        if self.config.tensorboard and len(history) > self.boarded:
+            self._board(history[self.boarded :])
+            self.boarded = len(history)
+        due = final or time.monotonic() - self.drawn_at > SECONDS_BETWEEN_CURVES
+        if due and len(history) > self.drawn:
+            from graphattn.viz.curves import draw_curves
+
+            draw_curves(history, self.split, self.folder.curves)
+            self.drawn_at, self.drawn = time.monotonic(), len(history)
+
+    def _board(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # A resume writes the whole history again, and `purge_step` hides the earlier copy.
+        with SummaryWriter(self.folder.path / "tensorboard", purge_step=lines[0]["epoch"]) as board:
+            for line in lines:
+                for name in ("train_loss", "val_loss", "val_top1", "val_top5", "lr"):
+                    if name in line:
+                        board.add_scalar(name.replace("_", "/"), line[name], line["epoch"])

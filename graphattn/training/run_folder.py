@@ -1,0 +1,117 @@
+"""The files of a run, and the lock that keeps a second training out."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from graphattn.errors import InputError
+from graphattn.files import PARTIAL, write_atomically
+from graphattn.models.archive import read_archive, write_archive
+from graphattn.models.store import MODEL_FILE
+from graphattn.training.config import Config
+from graphattn.training.config_files import load_config
+
+Checkpoint = tuple[dict[str, Any], dict[str, Tensor]]
+
+# The workers of a killed training hold its lock until they notice, within five seconds.
+LOCK_SECONDS = 8.0
+
+
+class RunFolder:
+    """A run's files. The checkpoint is the truth: metrics and curves are redrawn from it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.model = self.path / MODEL_FILE
+        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.metrics = self.path / "metrics.jsonl"
+        self.curves = self.path / "curves.png"
+        self._lock: FileLock | None = None
+
+    def check_unused(self) -> None:
+        """Refuse a folder with anything in it, but for what a start cut short has left."""
+        if self.config.exists():
+            raise InputError(
+                f"{self.path} already holds a run; continue it with --resume, "
+                "or choose another --output"
+            )
+        if self.path.exists() and not (
+            self.path.is_dir() and all(map(_litter, self.path.iterdir()))
+        ):
+            raise InputError(
+                f"{self.path} exists and is not an empty folder; choose another --output"
+            )
+
+    def create(self, config: Config) -> None:
+        """Begin a run here, and hold its lock."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make {self.path}: {error.strerror}") from None
+        self.lock()
+        self.check_unused()
+        self.write_config(config)
+
+    def lock(self) -> None:
+        """The system releases the lock when the process ends, however it ends."""
+        self._lock = FileLock(self.path / ".lock")
+        try:
+            self._lock.acquire(timeout=LOCK_SECONDS)
+        except Timeout:
+            raise InputError(f"another training is using {self.path}; stop it first") from None
+
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def read_config(self, changes: Mapping[str, Any] | None = None) -> Config:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no {self.config.name}")
+        return load_config(self.config, changes)
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config, tomli_w.dumps(config.to_dict()).encode())
+
+    def read_checkpoint(self) -> Checkpoint | None:
+        """None if the run was cut short before it saved anything."""
+        if self.checkpoint.exists():
+            return read_archive(self.checkpoint, "checkpoint")
+        if self.model.exists():
+            raise InputError(
+                f"{self.path} has no {self.checkpoint.name} to resume from; "
+                "to train its model further, use --finetune"
+            )
+        return None
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        write_archive(self.checkpoint, "checkpoint", *checkpoint)
+
+    def write_metrics(self, history: Sequence[Mapping[str, Any]]) -> None:
+        write_atomically(
+            self.metrics, "".join(f"{json.dumps(line)}\n" for line in history).encode()
+        )
+
+
+def _litter(path: Path) -> bool:
+    return path.name in (".lock", ".DS_Store") or path.name.endswith(PARTIAL)
+
+
+def fresh_folder(model: str) -> Path:
+    """Make `runs/MODEL`, or else the first of `runs/MODEL-2`, `runs/MODEL-3`… that is free."""
+    name = model.replace("/", "-")
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = Path("runs", name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return path

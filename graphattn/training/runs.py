@@ -1,0 +1,143 @@
+"""Starting and resuming a run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graphattn.errors import InputError, by
+from graphattn.models.store import ImageClassifier
+from graphattn.training.config import MACHINE_SETTINGS, Config
+from graphattn.training.config_files import flatten
+from graphattn.training.learner import part_of
+from graphattn.training.loop import Loop, Outcome
+from graphattn.training.records import check_tensorboard
+from graphattn.training.reporter import Reporter
+from graphattn.training.resolve import resolve
+from graphattn.training.run_folder import Checkpoint, RunFolder, fresh_folder
+from graphattn.training.task import open_task
+from graphattn.training.world import World, join_world
+
+
+def train(
+    config: Config, output: str | Path | None = None, *, reporter: Reporter | None = None
+) -> Outcome:
+    """Train a new run to its end, in silence unless given a `reporter`.
+
+    Args:
+        config: The settings, from `load_config`.
+        output: A new or empty folder. By default, a new one under `runs/`.
+
+    Raises:
+        InputError: The settings, the data or the folder cannot be used.
+        Stopped: Ctrl-C, SIGTERM, a non-finite loss or a failed save ended it early.
+    """
+    with join_world(config.device) as world, _threads(config), ExitStack() as cleanup:
+        if output is not None:
+            world.on_lead(RunFolder(output).check_unused)
+        loop = _prepare(config, None, world, reporter)
+        folder = RunFolder(output or world.on_lead(lambda: fresh_folder(loop.config.model["name"])))
+        cleanup.callback(folder.unlock)
+        world.on_lead(lambda: folder.create(loop.config))
+        return _run(loop, folder)
+
+
+def resume(
+    run: str | Path, changes: Mapping[str, Any] | None = None, *, reporter: Reporter | None = None
+) -> Outcome:
+    """Continue a run from its last save to its end, as `train` would have. It may be finished.
+
+    Args:
+        run: The run's folder.
+        changes: New values for settings that concern the machine, such as `device` or `threads`.
+    """
+    folder = RunFolder(run)
+    # Only the lead need see the folder, so the device must be known before it is read.
+    known = folder.read_config(changes).device if folder.config.is_file() else "auto"
+    with join_world((changes or {}).get("device", known)) as world, ExitStack() as cleanup:
+        cleanup.callback(folder.unlock)
+        config, checkpoint = world.on_lead(lambda: _reopen(folder, changes))
+        with _threads(config):
+            loop = _prepare(config, checkpoint, world, reporter)
+            del checkpoint
+            world.on_lead(lambda: folder.write_config(loop.config))
+            return _run(loop, folder)
+
+
+def _reopen(
+    folder: RunFolder, changes: Mapping[str, Any] | None
+) -> tuple[Config, Checkpoint | None]:
+    config = folder.read_config(changes)
+    folder.lock()
+    checkpoint = folder.read_checkpoint()
+    first = Config.from_dict(checkpoint[0]["config"]) if checkpoint else folder.read_config()
+    before, now = flatten(first.to_dict()), flatten(config.to_dict())
+    for name in sorted((before.keys() | now.keys()) - set(MACHINE_SETTINGS)):
+        if before.get(name) != now.get(name):
+            raise InputError(
+                f"{name} cannot change from {before.get(name)!r} to {now.get(name)!r} in a resume; "
+                f"to go on with other settings, start a new run with --finetune {folder.path}"
+            )
+    return config, checkpoint
+
+
+def _prepare(
+    config: Config, checkpoint: Checkpoint | None, world: World, reporter: Reporter | None
+) -> Loop:
+    """Everything that can refuse the settings, before anything is written."""
+    check_tensorboard(config)
+    task = open_task(config)
+    if len(set(world.gather(task.checksum()))) > 1:
+        raise InputError(f"{config.data} does not hold the same images on every machine")
+    if checkpoint:
+        header, tensors = checkpoint
+        if header["data_checksum"] != task.checksum():
+            raise InputError(
+                f"{config.data} is not the data that this run began with: images were added, "
+                "removed, renamed or relabelled. Restore them, or start a new run with --finetune"
+            )
+        config = config.model_copy(update={"data": task.dataset.source})
+        classifier = ImageClassifier.rebuild(header, part_of(tensors, "model"), config.backend)
+    else:
+        world.seed(config.seed)
+        config, classifier = resolve(config, task)
+    loop = Loop(
+        config, task, classifier, world, reporter if reporter and world.lead else Reporter()
+    )
+    if checkpoint:
+        loop.restore(checkpoint)
+    return loop
+
+
+def _run(loop: Loop, folder: RunFolder) -> Outcome:
+    config, task, world, view = loop.config, loop.task, loop.world, loop.kept.preprocessing
+    parameters = sum(parameter.numel() for parameter in loop.kept.model.parameters())
+    place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
+    notes = [
+        *task.dataset.notes,
+        f"{task.dataset.source}: {len(task.classes):,} classes, {len(task.train):,} training and "
+        f"{len(task.val):,} {task.split} images, read as {by(view.size)} "
+        f"{'grey' if view.channels == 1 else 'colour'}"
+        f"{', mirrored at random' if config.augment.flip else ''}.",
+        f"{config.model['name']}: {parameters / 1e6:.2f} M parameters, on {place}, "
+        f"saving to {folder.path}",
+    ]
+    if loop.progress.step:
+        notes.append(f"Resuming after step {loop.progress.step:,} of {loop.plan.steps:,}.")
+    for note in notes:
+        loop.reporter.note(note)
+    return loop.run(folder)
+
+
+@contextmanager
+def _threads(config: Config) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    try:
+        yield
+    finally:
+        if config.threads:
+            torch.set_num_threads(before)

@@ -1,0 +1,107 @@
+"""Where a training runs: this process's device, and its peers under `torchrun`."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from graphattn.errors import InputError
+
+T = TypeVar("T")
+
+
+def pick_device(name: str, local_rank: int | None = None) -> torch.device:
+    """The device called `name`. `local_rank` numbers the processes when there are several."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]+)?", name):
+        raise InputError(f"unknown device {name!r}; choose from auto, cpu, cuda, cuda:N, mps")
+    alone = local_rank is None
+    if name == "auto":
+        has_mps = alone and torch.backends.mps.is_available()
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if not alone and name not in ("cpu", "cuda"):
+        raise InputError(f"several processes cannot share device {name}; use cuda or cpu")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise InputError("device mps is not available on this machine; use cpu")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    index, count = int(name.partition(":")[2] or local_rank or 0), torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"device cuda:{index} is not available: torch finds {count} CUDA devices")
+    return torch.device("cuda", index)
+
+
+@dataclass(frozen=True)
+class World:
+    """All processes must call `sum`, `gather` and `on_lead` in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def lead(self) -> bool:
+        """Whether this is the process that reads and writes the run folder."""
+        return self.rank == 0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Each value, summed over the processes."""
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_lead(self, action: Callable[[], T]) -> T:
+        """Run `action` on the lead alone. Everyone gets its result, or its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None, None]
+        if self.lead:
+            try:
+                outcome[0] = action()
+            except (InputError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
+
+    def seed(self, seed: int) -> None:
+        """Seed the CPU and this device. `torch.manual_seed` is too slow for every step."""
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            getattr(torch, self.device.type).manual_seed(seed)
+
+
+@contextmanager
+def join_world(device: str) -> Iterator[World]:
+    """Meet the other processes, if `torchrun` started any."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        chosen = pick_device(device)
+        with torch.cuda.device(chosen if chosen.type == "cuda" else -1):
+            yield World(chosen)
+        return
+    chosen = pick_device(device, int(os.environ.get("LOCAL_RANK", 0)))
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    ours = not dist.is_initialized()  # a script that trains several runs joins once, itself
+    if ours:
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
+    try:
+        yield World(chosen, dist.get_rank(), dist.get_world_size())
+    finally:
+        if ours:
+            dist.destroy_process_group()

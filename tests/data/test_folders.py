@@ -1,0 +1,130 @@
+import unicodedata
+
+import numpy as np
+import pytest
+from PIL import Image
+from samples import CLASSES, write_folders, write_picture
+
+from graphattn.data import open_dataset
+from graphattn.data.collection import ArrayImages
+from graphattn.data.dataset import hold_out
+from graphattn.data.survey import refuse_many, survey
+from graphattn.errors import InputError
+from graphattn.training import load_config
+from graphattn.training.task import open_task
+
+
+def task(data, **settings):
+    return open_task(load_config(None, {"data": data, **settings}))
+
+
+def test_odd_names_are_read_and_clutter_is_not(tmp_path):
+    wanted = ["café/IMG 1.JPG", "café/more/é.Png", "猫/[1] 猫.jpeg", "[red]/a.png"]
+    clutter = ["café/._a.jpg", ".ipynb_checkpoints/a.png", "__MACOSX/café/a.png", "猫/.old/a.png"]
+    for name in wanted + clutter:
+        write_picture(tmp_path / name)
+    for name in ("café/Thumbs.db", "猫/notes.txt", "README", ".DS_Store"):
+        (tmp_path / name).write_text("no image")
+    (tmp_path / "empty").mkdir()
+    dataset = open_dataset(tmp_path)
+    images = dataset.splits["train"]
+    assert dataset.classes == ("[red]", "café", "猫")
+    assert images.labels.tolist() == [0, 1, 1, 2]
+    assert [images.open(row).size for row in range(4)] == [(16, 12)] * 4
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "split"),
+    [
+        ("train", "val", "validation"),
+        ("Train", "valid", "validation"),
+        ("training", "Validation", "validation"),
+        ("wrapper/Train", "wrapper/test", "test"),
+    ],
+)
+def test_splits_are_found(tmp_path, train, val, split):
+    write_folders(tmp_path / train, 2)
+    write_folders(tmp_path / val, 1)
+    found = task(tmp_path)
+    assert (found.classes, len(found.train), len(found.val), found.split) == (CLASSES, 6, 3, split)
+
+
+def test_validation_is_preferred_to_test(tmp_path):
+    for split, count in (("train", 3), ("val", 2), ("test", 1)):
+        write_folders(tmp_path / split, count)
+    assert len(task(tmp_path).val) == 6
+    with pytest.raises(InputError, match="val_fraction contradicts"):
+        task(tmp_path, val_fraction=0.2)
+    write_folders(tmp_path / "valid", 1)
+    with pytest.raises(InputError, match="both the val split"):
+        task(tmp_path)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert open_dataset(write_folders(tmp_path, 1, ("car", "train"))).classes == ("car", "train")
+
+
+def test_an_unlabelled_test_folder_is_passed_over_aloud(tmp_path):
+    write_folders(tmp_path / "train", 2)
+    write_picture(tmp_path / "test" / "1.png")
+    notes = task(tmp_path).dataset.notes
+    assert "Ignoring 'test'" in notes[0]
+    assert "Held out 3 of 6" in notes[1]
+
+
+def test_labels_stay_right_when_validation_lacks_a_class(tmp_path):
+    write_folders(tmp_path / "train", 1, ("a", "b", "é"))
+    write_folders(tmp_path / "val", 1, ("b", unicodedata.normalize("NFD", "é")))
+    assert task(tmp_path).val.labels.tolist() == [1, 2]
+
+
+def test_an_unknown_validation_class_is_named(tmp_path):
+    write_folders(tmp_path / "train", 1, ("cat", "dog"))
+    write_folders(tmp_path / "val", 1, ("cat", "ferret"))
+    with pytest.raises(InputError, match="'ferret', which the train split lacks"):
+        task(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ([], "has no images"),
+        (["a.png"], "no class folders"),
+        (["train/a.png", "test/b.png"], "a folder for each class"),
+        (["cat/a.png", "cat/b.png"], "two classes"),
+        (["cat/a.png", "dog/b.png"], "single image"),
+        (["val/cat/a.png", "val/dog/b.png"], "no train split"),
+    ],
+)
+def test_unusable_folders(tmp_path, files, message):
+    for name in files:
+        write_picture(tmp_path / name)
+    with pytest.raises(InputError, match=message):
+        task(tmp_path)
+
+
+def test_holding_out_is_stratified_and_seeded():
+    labels = np.repeat([2, 0, 1, 3], [100, 30, 2, 1])
+    images = ArrayImages(np.arange(133), labels)
+    train, val = hold_out(images, 0.1, seed=1)
+    assert np.bincount(val.labels).tolist() == [3, 1, 10]
+    assert sorted([*train.items, *val.items]) == list(range(133))
+    assert val.checksum() == hold_out(images, 0.1, seed=1)[1].checksum()
+    assert val.checksum() != hold_out(images, 0.1, seed=2)[1].checksum()
+
+
+def test_size_channels_and_statistics_come_from_the_images(tmp_path):
+    for name, shade in (("a", 51), ("b", 153)):
+        (tmp_path / name).mkdir()
+        Image.new("L", (9, 5), shade).save(tmp_path / name / "grey.png")
+    found = survey(open_dataset(tmp_path).splits["train"])
+    assert (found.size, found.channels, found.moments[1]) == ((5, 9), 1, ((0.4,), (0.2,)))
+    write_picture(tmp_path / "b" / "colour.png")
+    assert survey(open_dataset(tmp_path).splits["train"]).channels == 3
+
+
+@pytest.mark.parametrize(("allowed", "total"), [(2, 4), (5, 20), (50, 1000)])
+def test_how_many_unreadable_images_are_too_many(allowed, total):
+    refuse_many(["cannot read a.png"] * allowed, total)
+    with pytest.raises(InputError, match=r"too many to skip(.|\n)*a\.png"):
+        refuse_many(["cannot read a.png"] * (allowed + 1), total)
