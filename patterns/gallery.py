@@ -1,0 +1,182 @@
+"""Ready-made patterns. Each is a few lines to copy from; `border` is as in `Pattern`."""
+
+from collections.abc import Callable, Sequence
+
+from graphattn.errors import InputError, check_count
+from graphattn.patterns.kernel import Kernel
+from graphattn.patterns.pattern import Pattern
+from graphattn.patterns.shape import Shape
+
+Border = str | Sequence[str]
+
+
+def octagon(order: int = 2, reach: int = 1, *, border: Border = "clip") -> Pattern:
+    """PAT's doughnut: an octagon `2·order` cells wide hears one that is `reach` rings wider.
+
+    Examples:
+        >>> print(octagon())
+        . . s s . .
+        . s U U s .
+        s U U U U s
+        s U U U U s
+        . s U U s .
+        . . s s . .
+    """
+
+    def rings(n: int) -> Shape:
+        return Shape.from_predicate(lambda r, c: abs(r + 0.5) + abs(c + 0.5) <= n, reach=n)
+
+    outer = check_count("order", order) + check_count("reach", reach, 0)
+    return Pattern(Kernel(rings(order), rings(outer)), border=border)
+
+
+def square(update: int = 4, sensor: int = 6, *, border: Border = "clip") -> Pattern:
+    """A square of side `update` hears the concentric square of side `sensor`.
+
+    Examples:
+        >>> print(square(1, 3))
+        s s s
+        s U s
+        s s s
+    """
+    inner, outer = Shape.box(update, update), Shape.box(sensor, sensor)
+    if sensor < update or (sensor - update) % 2:
+        raise InputError(
+            "a square's sensor side must be at least its update side, and both odd or both even, "
+            f"got update={update} and sensor={sensor}"
+        )
+    return Pattern(Kernel(inner, outer), border=border)
+
+
+def window(size: int = 7, *, border: Border = "clip") -> Pattern:
+    """Swin's windows: the cells of each square hear one another.
+
+    Examples:
+        >>> window(7) == square(7, 7)
+        True
+    """
+    box = Shape.box(size, size)
+    return Pattern(Kernel(box, box), border=border)
+
+
+def shifted_window(size: int = 7, shift: int | None = None, *, border: Border = "clip") -> Pattern:
+    """Swin's shifted windows: `window` moved by `shift` cells, half a window by default.
+
+    Examples:
+        >>> shifted_window(7).offset
+        (3, 3)
+    """
+    box = Shape.box(size, size)
+    shift = size // 2 if shift is None else shift
+    return Pattern(Kernel(box, box), offset=(shift, shift), border=border)
+
+
+def halo(size: int = 8, reach: int = 3, *, border: Border = "clip") -> Pattern:
+    """HaloNet's blocks: a square hears itself and a rim `reach` cells wide.
+
+    Examples:
+        >>> len(halo(8, 3).kernels[0].sensor)
+        196
+    """
+    block = Shape.box(size, size)
+    return Pattern(Kernel(block, block.dilate(reach)), offset=(0, 0), border=border)
+
+
+def neighbourhood(size: int = 7, dilation: int = 1, *, border: Border = "slide") -> Pattern:
+    """Neighbourhood attention: each cell hears the nearest `size×size` cells, `dilation` apart.
+
+    Examples:
+        >>> print(neighbourhood(3, dilation=2))
+        s . s . s
+        . . . . .
+        s . U . s
+        . . . . .
+        s . s . s
+    """
+    return Pattern(Kernel(Shape.box(1, 1), Shape.box(size, size).spread(dilation)), border=border)
+
+
+def cross(reach: int = 2, *, border: Border = "clip") -> Pattern:
+    """Each cell hears `reach` cells each way along its row and its column.
+
+    Examples:
+        >>> print(cross(1))
+        . s .
+        s U s
+        . s .
+    """
+    bar = Shape.box(1, 2 * check_count("reach", reach, 0) + 1)
+    return Pattern(Kernel(Shape.box(1, 1), bar | bar.rotate()), border=border)
+
+
+def hexagon(side: int = 2, *, border: Border = "clip") -> Pattern:
+    """A honeycomb of hexagons `2·side` rows high, each hearing the cells that touch it.
+
+    Examples:
+        >>> print(hexagon())
+        . . s s s s . .
+        . s U U U U s .
+        s U U U U U U s
+        s U U U U U U s
+        . s U U U U s .
+        . . s s s s . .
+    """
+
+    def inside(r: int, c: int) -> bool:
+        return abs(r + 0.5) < side and abs(r + 0.5) + abs(c + 0.5) < 2 * side
+
+    cell = Shape.from_predicate(inside, reach=2 * check_count("side", side))
+    touching = Shape.box(1, 3) | Shape.box(3, 1)
+    return Pattern(Kernel(cell, cell.dilate(touching)), border=border)
+
+
+def disc(radius: int = 3, *, border: Border = "clip") -> Pattern:
+    """Each cell hears the cells within `radius` of it.
+
+    Examples:
+        >>> len(disc(3).kernels[0].sensor)
+        29
+    """
+    round_ = Shape.from_predicate(lambda r, c: r * r + c * c <= radius * radius, reach=radius)
+    return Pattern(Kernel(Shape.box(1, 1), round_), border=border)
+
+
+def causal(length: int = 16, *, border: Border = "clip") -> Pattern:
+    """A 1-D window: each step of a sequence hears itself and the `length − 1` steps before it.
+
+    Examples:
+        >>> print(causal(4))
+        s s s U
+    """
+    past = Shape(range(1 - check_count("length", length), 1))
+    return Pattern(Kernel(Shape([0]), past), border=border)
+
+
+def video(size: int = 4, reach: int = 1, *, border: Border = "clip") -> Pattern:
+    """A 3-D window: a square of one frame hears the same square `reach` frames each way.
+
+    Examples:
+        >>> video(4).lattice
+        ((1, 0, 0), (0, 4, 0), (0, 0, 4))
+    """
+    tube = Shape.box(2 * check_count("reach", reach, 0) + 1, size, size)
+    return Pattern(Kernel(Shape.box(1, size, size), tube), border=border)
+
+
+def dilated_neighbourhood(size: int = 7, dilation: int = 2, *, border: Border = "slide") -> Pattern:
+    """Dilated neighbourhood attention: `neighbourhood` with its sensors spread out.
+
+    Examples:
+        >>> dilated_neighbourhood() == neighbourhood(7, dilation=2)
+        True
+    """
+    return neighbourhood(size, dilation, border=border)
+
+
+GALLERY: dict[str, Callable[..., Pattern]] = {
+    make.__name__: make
+    for make in (
+        *(octagon, square, window, shifted_window, halo, neighbourhood, dilated_neighbourhood),
+        *(cross, hexagon, disc, causal, video),
+    )
+}
