@@ -1,0 +1,57 @@
+"""Attention as two steps: build a graph of who hears whom, then pass messages along it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphattn.graphs.builders import KNN, TopK, register_builder
+    from graphattn.graphs.graph import Graph
+    from graphattn.layers.attention import GraphAttention
+    from graphattn.models import create_model
+    from graphattn.models.store import load
+    from graphattn.operators import Operator, register_operator
+    from graphattn.operators.primitives import attention, softmax_sum, weighted_sum
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "KNN",
+    "Graph",
+    "GraphAttention",
+    "Operator",
+    "TopK",
+    "attention",
+    "create_model",
+    "load",
+    "register_builder",
+    "register_operator",
+    "softmax_sum",
+    "weighted_sum",
+]
+
+# Names load on first use, so that the command line and `graphattn.patterns` start without torch.
+_HOMES = {
+    "KNN": "graphs.builders",
+    "Graph": "graphs.graph",
+    "GraphAttention": "layers.attention",
+    "Operator": "operators",
+    "TopK": "graphs.builders",
+    "attention": "operators.primitives",
+    "create_model": "models",
+    "load": "models.store",
+    "register_builder": "graphs.builders",
+    "register_operator": "operators",
+    "softmax_sum": "operators.primitives",
+    "weighted_sum": "operators.primitives",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphattn' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"graphattn.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Back ends: each runs the two primitives, and `reference` defines their result."""

@@ -1,0 +1,1 @@
+"""Graphs of who hears whom, in three forms (tiles, per-sample, edges), and their builders."""

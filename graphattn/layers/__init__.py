@@ -1,0 +1,1 @@
+"""Layers that join a builder and an operator."""

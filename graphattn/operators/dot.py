@@ -1,0 +1,18 @@
+"""Scaled dot-product attention."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from graphattn.graphs.graph import Graph
+from graphattn.operators.base import Operator
+from graphattn.operators.primitives import softmax_sum
+
+
+class Dot(Operator):
+    """`Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ` over the edges into `i`, whatever their weights."""
+
+    def forward(
+        self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, bias: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        return softmax_sum(graph, v, dot=(q, k), bias=bias)

@@ -1,0 +1,28 @@
+"""Graph isomorphism network (Xu et al. 2019)."""
+
+import torch
+from torch import Tensor, nn
+
+from graphattn.graphs.graph import Graph
+from graphattn.graphs.numerics import widened
+from graphattn.operators.base import Operator
+from graphattn.operators.primitives import weighted_sum
+
+
+class GIN(Operator):
+    """`MLP((1 + ε) vᵢ + Σⱼ≠ᵢ wᵢⱼ vⱼ / n)`; `n` counts a node's candidates on Top-k, else is 1."""
+
+    reads_qk = False
+    relu = True
+
+    def __init__(self, heads: int, head_dim: int) -> None:
+        super().__init__(heads, head_dim)
+        self.eps = nn.Parameter(torch.zeros(1))
+        self.mlp = nn.Sequential(
+            nn.Linear(head_dim, head_dim), nn.ReLU(), nn.Linear(head_dim, head_dim)
+        )
+
+    def forward(self, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        others = weighted_sum(graph, widened(v), self_loops=False) / graph.sum_divisor()
+        out: Tensor = self.mlp(((1 + self.eps) * v + others).to(v.dtype))
+        return out
