@@ -35,7 +35,7 @@ def _span(kernel: Kernel, border: tuple[str, ...]) -> tuple[Ints, Ints, Ints]:
         # The tiles that slide furthest have just one row of update cells on the grid.
         extremes = np.array([-update[:, axis].max(), -update[:, axis].min()])
         for size in (far, 1):
-            moves = slide(kernel, axis, extremes + (0, size - 1), size)
+            moves = slide(kernel, axis, extremes + np.array([0, size - 1]), size)
             low[axis] = min(low[axis], sensor[:, axis].min() - update[:, axis].max() + moves.min())
             high[axis] = max(
                 high[axis], sensor[:, axis].max() - update[:, axis].min() + moves.max()

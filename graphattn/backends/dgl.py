@@ -1,7 +1,7 @@
 """DGL's message passing on edge lists, on a CPU or CUDA.
 
 A graph shared by the batch becomes one sensor → update bipartite graph whose features carry the
-batch and the heads. Per-sample graphs become one batched graph with a part for each sample and head.
+batch and the heads. Per-sample graphs become one batched graph with a part a sample and head.
 """
 
 import functools

@@ -1,12 +1,23 @@
-"""What the fused back ends share: which calls they cover."""
+"""What the fused back ends share: which calls they cover, and how a kernel becomes an operator."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
 
 from graphattn.backends.call import Additive, Call, Dot
 from graphattn.graphs.tiles import TileGraph
 from graphattn.graphs.topk import TopKGraph
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class TopKSettings(NamedTuple):
+    picks: int
+    symmetrize: str
+    self_loops: bool
+    binary: bool
 
 
 def refusal(call: Call) -> str | None:
@@ -37,6 +48,39 @@ def is_exporting() -> bool:
     if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
         return True
     return bool(torch.jit.is_tracing())
+
+
+def new_features(like: Tensor, batch: int | None = None) -> Tensor:
+    """An empty `(batch, heads, nodes, dim)` whose heads join without a copy."""
+    own_batch, heads, nodes, dim = like.shape
+    size = (own_batch if batch is None else batch, heads, nodes, dim)
+    return like.new_empty_strided(size, (nodes * heads * dim, dim, heads * dim, 1))
+
+
+def define_op(
+    name: str,
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    keep: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+) -> None:
+    """Define `torch.ops.graphattn.<name>`. Without `backward`, differentiating it raises.
+
+    `torch.library.custom_op` would do, but its first call spends seconds importing the compiler.
+    """
+    qualified = f"graphattn::{name}"
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    torch.library.register_autograd(
+        qualified, backward or _no_second_derivative, setup_context=keep
+    )
+
+
+def _no_second_derivative(*args: object) -> NoReturn:
+    raise RuntimeError('the fused kernels have no second derivative; use backend="torch"')
 
 
 def _transformed() -> bool:

@@ -17,7 +17,7 @@ MAX_PAIR_BIAS_SIDE = 224
 
 
 def _patches(x: Tensor, side: int) -> Tensor:
-    """Each `side×side` patch of `(batch, height, width, dim)` as one token; odd sizes are padded."""
+    """Each `side×side` patch of `(batch, height, width, dim)` as a token; odd sizes are padded."""
     below, right = -x.shape[1] % side, -x.shape[2] % side
     if below or right:
         x = F.pad(x, (0, 0, 0, right, 0, below))

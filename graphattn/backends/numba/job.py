@@ -1,0 +1,152 @@
+"""What a kernel is told: a named tuple of 8-byte fields, passed as one C structure."""
+
+import struct
+import typing
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NewType
+
+import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from graphattn.backends.fused import new_features
+from graphattn.backends.numba.matrix import MATRIX, Matrix
+from graphattn.backends.numba.simd import FLOATS, WIDTH, Floats, advance, instruction, step
+
+# Addresses outside a kernel, and pointers inside it.
+FloatsAt = NewType("FloatsAt", int)
+IntsAt = NewType("IntsAt", int)
+
+_FIELD_TYPES = {
+    int: types.int64,
+    float: types.float64,
+    FloatsAt: FLOATS,
+    IntsAt: types.CPointer(types.int64),
+}
+_LINE = 16  # floats in a cache line
+
+
+class Strided(NamedTuple):
+    """A tensor `(batch, heads, nodes, …)`: where it starts, and its strides in floats."""
+
+    start: FloatsAt
+    batch: int
+    head: int
+    node: int
+
+
+class Scratch(NamedTuple):
+    """A matrix that each task has to itself."""
+
+    start: FloatsAt
+    per_task: int
+    rows: int
+    stride: int
+
+
+NOWHERE = Strided(FloatsAt(0), 0, 0, 0)
+
+
+def strided(tensor: Tensor) -> Strided:
+    return Strided(floats_at(tensor), *tensor.stride()[:3])
+
+
+def floats_at(tensor: Tensor | None) -> FloatsAt:
+    assert tensor is None or (tensor.dtype == torch.float32 and tensor.is_cpu)
+    return FloatsAt(0 if tensor is None else tensor.data_ptr())
+
+
+def ints_at(tensor: Tensor | None) -> IntsAt:
+    assert tensor is None or (tensor.dtype == torch.int64 and tensor.is_contiguous())
+    return IntsAt(0 if tensor is None else tensor.data_ptr())
+
+
+def whole_vectors(length: int) -> int:
+    return -(-length // WIDTH) * WIDTH
+
+
+def vector_rows(tensor: Tensor) -> Tensor:
+    """`tensor` with a last axis of contiguous, whole vectors. Usually it is that already."""
+    if missing := -tensor.shape[-1] % WIDTH:
+        tensor = F.pad(tensor, (0, missing))
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def trimmed(result: Tensor, like: Tensor) -> Tensor:
+    """`result` without the lanes that `vector_rows` added to `like`."""
+    if result.shape == like.shape:
+        return result
+    return new_features(like).copy_(result[..., : like.shape[-1]])
+
+
+def allocate(tasks: int, **shapes: tuple[int, int]) -> tuple[Tensor, dict[str, Scratch]]:
+    """A `Scratch` for each `(rows, columns)`, and the memory, which must outlive the kernel.
+
+    With 0 columns it is only a table of row pointers, for the kernel to fill.
+    """
+    layout, size = {}, 0
+    for name, (rows, columns) in shapes.items():
+        lines = -(-columns // _LINE)
+        stride = _LINE * (lines | 1 if lines > 4 else lines)  # odd, so a column uses all cache sets
+        layout[name] = size, rows, stride
+        size += rows * stride + -(-2 * rows // _LINE) * _LINE
+    memory = torch.empty(tasks, size, dtype=torch.float32, device="cpu")
+    start = memory.data_ptr()
+    return memory, {
+        name: Scratch(FloatsAt(start + 4 * offset), size, rows, stride)
+        for name, (offset, rows, stride) in layout.items()
+    }
+
+
+@instruction(MATRIX, FLOATS)
+def _as_table(b: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, pointer.type.as_pointer())
+
+
+@step
+def matrix_of(scratch: Scratch, task: int) -> Matrix:
+    """The task's own matrix. Its table of row pointers stands behind its rows."""
+    start = advance(scratch.start, task * scratch.per_task)
+    table = _as_table(advance(start, scratch.rows * scratch.stride))
+    for row in range(scratch.rows):
+        table[row] = advance(start, row * scratch.stride)
+    return table
+
+
+@instruction(_FIELD_TYPES[IntsAt], FLOATS)
+def _as_ints(b: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, ir.IntType(64).as_pointer())
+
+
+@step
+def ints_of(scratch: Scratch, task: int) -> Any:
+    """The table of a matrix without columns, as room for one integer a row."""
+    return _as_ints(advance(scratch.start, task * scratch.per_task))
+
+
+@step
+def plane(tensor: Strided, sample: int, head: int) -> Floats:
+    return advance(tensor.start, sample * tensor.batch + head * tensor.head)
+
+
+def numba_type(kind: Any) -> Any:
+    if kind in _FIELD_TYPES:
+        return _FIELD_TYPES[kind]
+    fields = [numba_type(field) for field in typing.get_type_hints(kind).values()]
+    return types.BaseTuple.from_types(fields, kind)
+
+
+def packed(job: tuple[Any, ...]) -> bytes:
+    fields = list(_flattened(job))
+    layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
+    return struct.pack(layout, *fields)
+
+
+def _flattened(job: tuple[Any, ...]) -> Iterator[int | float]:
+    for field in job:
+        if isinstance(field, tuple):
+            yield from _flattened(field)
+        else:
+            yield field

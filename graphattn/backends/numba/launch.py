@@ -1,0 +1,80 @@
+"""Running a kernel on torch's number of threads.
+
+A kernel is `kernel(jobs, task)`: it does one of `job.tasks` fixed shares of the work, so that its
+result does not depend on how threads are scheduled. One `prange` loop serves all kernels. It uses
+the OpenMP threads that torch uses, which a thread pool of our own would have to fight for cores.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+
+from graphattn.backends.numba import compiling, forks
+from graphattn.backends.numba.job import numba_type, packed
+from graphattn.backends.numba.simd import instruction
+
+Kernel = Callable[[Any, int], None]
+
+_SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_locks = functools.cache(lambda process, purpose: threading.Lock())  # a child gets fresh ones
+
+
+def task_count(shares: int) -> int:
+    return max(min(torch.get_num_threads(), shares), 1)
+
+
+def launch(kernel: Kernel, job: Any) -> None:
+    fields = ctypes.create_string_buffer(packed(job))
+    address, parallel = ctypes.addressof(fields), job.tasks > 1 and not forks.forked
+    with _locks(os.getpid(), "compile"):
+        code = _compiled(kernel, type(job)).address
+        on_threads = _thread_loop() if parallel else None
+    if on_threads is None:
+        for task in range(job.tasks):
+            _SERIAL(code)(address, task)
+        return
+    # Where there is no OpenMP, Numba's own work queue aborts if two threads use it at once.
+    exclusive = numba.threading_layer() == "workqueue"
+    with _locks(os.getpid(), "run") if exclusive else contextlib.nullcontext():
+        before = numba.get_num_threads()
+        numba.set_num_threads(min(job.tasks, numba.config.NUMBA_NUM_THREADS))
+        try:
+            on_threads(code, address, job.tasks)
+        finally:
+            numba.set_num_threads(before)
+
+
+@functools.cache
+def _compiled(kernel: Kernel, job: Any) -> Any:
+    return compiling.c_function(kernel, types.CPointer(numba_type(job)), types.int64)
+
+
+@functools.cache
+def _thread_loop() -> Any:
+    threads = torch.get_num_threads()
+    try:
+        numba.get_num_threads()  # starts Numba's threading layer, which resets OpenMP's count
+        return compiling.parallel_function(_each_task, types.int64, types.int64, types.int64)
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+
+
+@instruction(types.none, types.int64, types.int64, types.int64)
+def _call(b: Any, code: Any, job: Any, task: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [job.type, task.type])
+    b.call(b.inttoptr(code, signature.as_pointer()), [job, task])
+
+
+def _each_task(code: int, job: int, tasks: int) -> None:
+    for task in numba.prange(tasks):
+        _call(code, job, numba.int64(task))

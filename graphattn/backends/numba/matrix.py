@@ -1,0 +1,204 @@
+"""Matrix products and transposes that work in registers.
+
+A matrix is a table of pointers to its rows, so gathered rows of a tensor need no copy. Its rows
+hold a whole number of vectors.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from graphattn.backends.numba.simd import (
+    FLOATS,
+    LANES,
+    VECTOR,
+    WIDTH,
+    emit_fma,
+    emit_load,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+    instruction,
+    load,
+    splat,
+    step,
+    store,
+)
+
+Matrix = Any
+MATRIX = types.CPointer(FLOATS)
+
+_INDEX = types.int64
+_WIDEST_BLOCK = 2 if WIDTH == 8 else 4  # AVX2 has 16 registers; AVX-512 and NEON have 32
+
+
+def _plus(b: Any, index: Any, constant: int) -> Any:
+    return b.add(index, index.type(constant))
+
+
+def _row(b: Any, matrix: Any, index: Any) -> Any:
+    return b.load(b.gep(matrix, [index]))
+
+
+def _zeroed_sums(b: Any, count: int) -> list[Any]:
+    return [cgutils.alloca_once_value(b, ir.Constant(LANES, None)) for _ in range(count)]
+
+
+def _block(rows: int, vectors: int, transposed: bool) -> Any:
+    """The instruction for one block of a product, which it sums in `rows × vectors` registers."""
+
+    @instruction(types.none, MATRIX, MATRIX, MATRIX, _INDEX, _INDEX, _INDEX, types.boolean)
+    def block(
+        b: Any, out: Any, x: Any, y: Any, row: Any, column: Any, depth: Any, add: Any
+    ) -> None:
+        own = [_plus(b, row, i) for i in range(rows)]
+        columns = [_plus(b, column, j * WIDTH) for j in range(vectors)]
+        sums = [_zeroed_sums(b, vectors) for _ in own]
+        x_rows = None if transposed else [_row(b, x, i) for i in own]
+        with cgutils.for_range(b, depth) as loop:
+            y_row = _row(b, y, loop.index)
+            right = [emit_load(b, y_row, j) for j in columns]
+            for i, line in enumerate(sums):
+                if x_rows is None:
+                    place = b.gep(_row(b, x, loop.index), [own[i]])
+                else:
+                    place = b.gep(x_rows[i], [loop.index])
+                left = emit_splat(b, b.load(place))
+                for slot, value in zip(line, right, strict=True):
+                    b.store(emit_fma(b, left, value, b.load(slot)), slot)
+        with b.if_else(add) as branches:
+            for branch, adds in zip(branches, (True, False), strict=True):
+                with branch:
+                    for i, line in zip(own, sums, strict=True):
+                        target = _row(b, out, i)
+                        for j, slot in zip(columns, line, strict=True):
+                            value = b.load(slot)
+                            value = b.fadd(value, emit_load(b, target, j)) if adds else value
+                            emit_store(b, target, j, value)
+
+    return block
+
+
+def _panel(vectors: int, transposed: bool) -> Callable[..., None]:
+    """The step that computes `vectors` vectors of every row of a product."""
+    six, four, one = (_block(rows, vectors, transposed) for rows in (6, 4, 1))
+
+    @step
+    def panel(
+        out: Matrix, x: Matrix, y: Matrix, rows: int, column: int, depth: int, add: bool
+    ) -> None:
+        row = 0
+        while row < rows:
+            left = rows - row
+            if left >= 6 and left != 8:
+                six(out, x, y, row, column, depth, add)
+                row += 6
+            elif left >= 4:
+                four(out, x, y, row, column, depth, add)
+                row += 4
+            else:
+                one(out, x, y, row, column, depth, add)
+                row += 1
+
+    return panel
+
+
+def _product(transposed: bool) -> Callable[..., None]:
+    single, double = _panel(1, transposed), _panel(2, transposed)
+    widest = double if _WIDEST_BLOCK == 2 else _panel(_WIDEST_BLOCK, transposed)
+
+    @step
+    def product(
+        out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int, add: int
+    ) -> None:
+        column = 0
+        while column + _WIDEST_BLOCK * WIDTH <= columns:
+            widest(out, x, y, rows, column, depth, add > 0)
+            column += _WIDEST_BLOCK * WIDTH
+        if column + 2 * WIDTH <= columns:
+            double(out, x, y, rows, column, depth, add > 0)
+            column += 2 * WIDTH
+        if column < columns:
+            single(out, x, y, rows, column, depth, add > 0)
+
+    return product
+
+
+_plain, _of_transposed = _product(transposed=False), _product(transposed=True)
+
+
+@step
+def multiply(out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int) -> None:
+    """`out = x·y` for `x` of `rows × depth` and `y` of `depth × columns`."""
+    _plain(out, x, y, rows, depth, columns, 0)
+
+
+@step
+def add_transposed_product(
+    out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int
+) -> None:
+    """`out += xᵀ·y` for `x` of `depth × rows` and `y` of `depth × columns`."""
+    _of_transposed(out, x, y, rows, depth, columns, 1)
+
+
+def _exchange(b: Any, first: Any, second: Any, span: int) -> tuple[Any, Any]:
+    """Swap every other run of `span` lanes: a transpose of 2×2 blocks."""
+    low = [WIDTH + lane - span if lane & span else lane for lane in range(WIDTH)]
+    high = [WIDTH + lane if lane & span else lane + span for lane in range(WIDTH)]
+    return emit_shuffle(b, first, second, low), emit_shuffle(b, first, second, high)
+
+
+_SPANS = [2**power for power in range(WIDTH.bit_length() - 1)]
+
+
+@instruction(types.none, MATRIX, _INDEX, _INDEX, MATRIX, _INDEX, _INDEX)
+def _transpose_square(
+    b: Any, out: Any, out_row: Any, out_column: Any, x: Any, row: Any, column: Any
+) -> None:
+    lines = [emit_load(b, _row(b, x, _plus(b, row, i)), column) for i in range(WIDTH)]
+    for span in _SPANS:
+        for i in (i for i in range(WIDTH) if not i & span):
+            lines[i], lines[i + span] = _exchange(b, lines[i], lines[i + span], span)
+    for i, line in enumerate(lines):
+        emit_store(b, _row(b, out, _plus(b, out_row, i)), out_column, line)
+
+
+@step
+def transpose(out: Matrix, x: Matrix, rows: int, start: int, stop: int) -> None:
+    """`out = x[:rows, start:stop]ᵀ`, in whole squares of `WIDTH`."""
+    for row in range(0, rows, WIDTH):
+        for column in range(start, stop, WIDTH):
+            _transpose_square(out, column - start, row, x, row, column)
+
+
+@instruction(VECTOR, FLOATS, MATRIX, _INDEX, _INDEX)
+def dots(b: Any, vector: Any, x: Any, row: Any, length: Any) -> Any:
+    """The dot products of `vector` with `WIDTH` rows of `x`, from `row` on."""
+    sums = _zeroed_sums(b, WIDTH)
+    with cgutils.for_range_slice(b, length.type(0), length, length.type(WIDTH)) as (column, _):
+        left = emit_load(b, vector, column)
+        for i, slot in enumerate(sums):
+            right = emit_load(b, _row(b, x, _plus(b, row, i)), column)
+            b.store(emit_fma(b, left, right, b.load(slot)), slot)
+    lines = [b.load(slot) for slot in sums]
+    for span in _SPANS:
+        pairs = zip(lines[::2], lines[1::2], strict=True)
+        lines = [b.fadd(*_exchange(b, first, second, span)) for first, second in pairs]
+    return lines[0]
+
+
+@step
+def copy(out: Matrix, x: Matrix, rows: int, columns: int) -> None:
+    for row in range(rows):
+        target, source = out[row], x[row]
+        for column in range(0, columns, WIDTH):
+            store(target, column, load(source, column))
+
+
+@step
+def fill(row: Any, length: int, value: float) -> None:
+    for column in range(0, length, WIDTH):
+        store(row, column, splat(value))

@@ -1,0 +1,152 @@
+"""Setting up the kernels of pattern + `dot`, one launch for each group of tiles."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from graphattn.backends.fused import new_features
+from graphattn.backends.numba import tile_kernels as kernels
+from graphattn.backends.numba.job import (
+    NOWHERE,
+    allocate,
+    floats_at,
+    ints_at,
+    strided,
+    trimmed,
+    vector_rows,
+    whole_vectors,
+)
+from graphattn.backends.numba.launch import launch, task_count
+from graphattn.graphs.tables import Group
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    biases: Sequence[Tensor],
+    mask: Tensor | None,
+    groups: Sequence[Group],
+) -> Tensor:
+    inputs = _Inputs(q, k, v, biases, mask)
+    out = inputs.new_like(inputs.v)
+    for index, group in enumerate(groups):
+        if len(group.update):
+            job, _memory = inputs.job(index, group, out)
+            launch(kernels.forward, job)
+    return trimmed(out, v)
+
+
+def backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    biases: Sequence[Tensor],
+    mask: Tensor | None,
+    groups: Sequence[Group],
+) -> list[Tensor]:
+    """The gradients of `q`, `k`, `v` and each bias."""
+    inputs, d_out = _Inputs(q, k, v, biases, mask), vector_rows(d_out)
+    dq, dk, dv = inputs.new_like(inputs.q), new_features(inputs.k), new_features(inputs.v)
+    d_biases, first_group = [], True
+    for index, group in enumerate(groups):
+        job, _memory = inputs.job(index, group, d_out)
+        n = job.sizes
+        d_bias = q.new_zeros(job.tasks, n.heads, job.bias.variants, n.updates, n.lanes)
+        if n.tiles:
+            spills = _Spills(job, group, dk, dv)
+            job = job._replace(
+                bias=job.bias._replace(gradient=floats_at(d_bias)),
+                dq=strided(dq),
+                dk=strided(dk),
+                dv=strided(dv),
+                spill=kernels.Spill(*map(strided, spills.sums)),
+                first_group=int(first_group),
+            )
+            launch(kernels.backward, job)
+            spills.add_to(dk, dv)
+            first_group = False
+        if job.bias.variants:
+            d_biases.append(d_bias[..., : n.sensors].sum(0))
+    return [trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), *d_biases]
+
+
+class _Inputs:
+    """The tensors as the kernels read them. It keeps any copies alive while they do."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], mask: Tensor | None
+    ) -> None:
+        self.scale = float(q.shape[-1] ** -0.5)
+        self.q, self.k, self.v = vector_rows(q), vector_rows(k), vector_rows(v)
+        self.biases = [bias.contiguous() for bias in biases]
+        self.mask = None if mask is None else mask.expand(len(q), -1).long().contiguous()
+
+    def new_like(self, tensor: Tensor) -> Tensor:
+        """Room for a row an update cell. No kernel writes those of padding."""
+        return new_features(tensor) if self.mask is None else new_features(tensor).zero_()
+
+    def job(self, index: int, group: Group, out: Tensor) -> tuple[kernels.Job, Tensor]:
+        batch, heads, nodes, key_dim = self.q.shape
+        (tiles, updates), sensors = group.update.shape, group.sensor.shape[1]
+        lanes, value_dim = whole_vectors(sensors), self.v.shape[-1]
+        tasks, chunk = task_count(batch * tiles * heads), min(updates, kernels.CHUNK)
+        memory, scratch = allocate(
+            tasks,
+            blank=(2, max(key_dim, value_dim)),
+            nodes=(lanes + updates, 0),
+            deaf=(1, lanes),
+            **dict.fromkeys(("q_rows", "out_rows", "dq_rows"), (chunk, 0)),
+            **dict.fromkeys(("k_rows", "v_rows", "dk_rows", "dv_rows"), (lanes, 0)),
+            k_t=(key_dim, lanes),
+            v_t=(value_dim, lanes),
+            alpha=(chunk, lanes),
+            d_alpha=(chunk, lanes),
+        )
+        bias = kernels.Bias(0, NOWHERE, floats_at(None))
+        if index < len(self.biases):
+            table = self.biases[index]
+            bias = bias._replace(variants=table.shape[1], values=strided(table))
+        job = kernels.Job(
+            tasks,
+            kernels.Sizes(batch, heads, nodes, tiles, updates, sensors, lanes, key_dim, value_dim),
+            kernels.Tables(*map(ints_at, group), int(self.mask is not None), ints_at(self.mask)),
+            self.scale,
+            bias,
+            *map(strided, (self.q, self.k, self.v, out)),
+            *(NOWHERE, NOWHERE, NOWHERE, kernels.Spill(NOWHERE, NOWHERE), 0),
+            **scratch,
+        )
+        return job, memory
+
+
+class _Spills:
+    """Tiles share sensors, so two tasks inside one sample cannot both sum into its dK and dV.
+
+    The later task sums into memory of its own, of which it touches only its sensors' range.
+    """
+
+    def __init__(self, job: kernels.Job, group: Group, dk: Tensor, dv: Tensor) -> None:
+        per_sample = job.sizes.tiles * job.sizes.heads
+        items = job.sizes.batch * per_sample
+        self.ranges = []
+        for task in range(1, job.tasks):
+            first, last = items * task // job.tasks, items * (task + 1) // job.tasks
+            sample, start = divmod(first, per_sample)
+            if start:
+                end = start + last - first
+                sensors = group.sensor[start // job.sizes.heads : -(-end // job.sizes.heads)]
+                low = torch.where(sensors < 0, job.sizes.nodes, sensors).min()
+                self.ranges.append((task, sample, slice(int(low), int(sensors.max()) + 1)))
+        count = job.tasks if self.ranges else 0
+        self.sums = [new_features(total, batch=count) for total in (dk, dv)]
+        for task, _, span in self.ranges:
+            for own in self.sums:
+                own[task, :, span] = 0
+
+    def add_to(self, dk: Tensor, dv: Tensor) -> None:
+        for task, sample, span in self.ranges:
+            for total, own in zip((dk, dv), self.sums, strict=True):
+                total[sample, :, span] += own[task, :, span]
