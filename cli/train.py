@@ -1,5 +1,6 @@
 """`graphattn train`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -91,7 +92,8 @@ def command(
         if stop.lead:
             tell(stop)
             if stop.resumable:
-                tell(f"Continue with:\n  graphattn train --resume {quoted(stop.folder)}")
+                start = "torchrun … -m graphattn" if "LOCAL_RANK" in os.environ else "graphattn"
+                tell(f"Continue with:\n  {start} train --resume {quoted(stop.folder)}")
         raise typer.Exit(128 + stop.signal if stop.signal else 1) from None
     if outcome.lead:
         _summarise(outcome)

@@ -71,8 +71,8 @@ def hold_out(images: Images, fraction: float, seed: int) -> tuple[Images, Images
 
 
 def class_name(text: str) -> str:
-    """One spelling for accents, which macOS stores decomposed."""
-    return unicodedata.normalize("NFC", text.strip())
+    """One spelling for spaces, and for accents, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def number_classes(

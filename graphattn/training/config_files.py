@@ -51,6 +51,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"there is no settings file {path}")
     lines = _as_meant(read_text(path))
+    if not any(map(str.strip, lines)):
+        raise InputError(f"the settings file {path} is empty")
     try:
         return flatten(tomllib.loads("\n".join(lines)))
     except tomllib.TOMLDecodeError as error:

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import os
+import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from graphattn.data.loading import Batch
-from graphattn.errors import InputError
+from graphattn.errors import InputError, by
 from graphattn.models.store import ImageClassifier
+from graphattn.preprocessing import Preprocessing
 from graphattn.training.config import Config
 from graphattn.training.distill import Teacher
 from graphattn.training.optimizer import load_optimizer_state, make_optimizer, optimizer_state
@@ -43,9 +46,25 @@ class Learner:
         self.scaler = torch.GradScaler(world.device.type, enabled=config.precision == "float16")
         self.teacher = Teacher(config.distill, classifier, world.device) if config.distill else None
         self.parallel = DistributedDataParallel(self.model) if world.size > 1 else None
+        self._rehearse(classifier.preprocessing)
         self.forward: Any = self.parallel or self.model
         if config.compile:
             self.forward = torch.compile(self.forward)
+
+    def _rehearse(self, view: Preprocessing) -> None:
+        """One pass that changes nothing, to meet what cannot work before a run folder is made.
+
+        It also lets DistributedDataParallel settle its buckets, which it lays out anew after its
+        first pass. With three processes or more, that layout decides how the sums round.
+        """
+        inputs = torch.zeros(1, view.channels, *view.size, device=self.world.device)
+        try:
+            with self.autocast():
+                logits = (self.parallel or self.model).eval()(inputs)
+            logits.sum().backward()
+        except RuntimeError as error:
+            setting = f"img_size {by(view.size)} in {self.config.precision} on {self.world.device}"
+            raise InputError(f"the model cannot run with {setting}: {error}") from error
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.config.precision == "float32":
@@ -103,6 +122,10 @@ class Learner:
             for buffer in self.averaged.buffers():
                 torch.distributed.broadcast(buffer, 0)
 
+    def close(self) -> None:
+        """Let go of the process group, so that leaving it stops its threads."""
+        self.parallel = self.forward = None
+
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a resume needs, named `PART/NAME`."""
         parts: dict[str, Mapping[str, Tensor]] = {
@@ -131,6 +154,9 @@ def _check_machine(config: Config, world: World) -> None:
             f"batch_size ({config.batch_size}) is the whole batch and cannot be cut into "
             f"accumulate ({config.accumulate}) parts on each of {world.size} processes"
         )
+    compilers = [os.environ.get("CXX", "g++"), "clang++", "cl"]
+    if config.compile and world.device.type == "cpu" and not any(map(shutil.which, compilers)):
+        raise InputError("compile = true needs a C++ compiler on a CPU, and none was found")
     on_cuda = world.device.type == "cuda"
     if on_cuda and config.precision == "bfloat16" and not torch.cuda.is_bf16_supported():
         raise InputError(f"{world.device} has no bfloat16; use --set precision=float16")

@@ -1,7 +1,7 @@
 """Starting and resuming a run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +128,8 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
         notes.append(f"Resuming after step {loop.progress.step:,} of {loop.plan.steps:,}.")
     for note in notes:
         loop.reporter.note(note)
-    return loop.run(folder)
+    with closing(loop.learner):
+        return loop.run(folder)
 
 
 @contextmanager

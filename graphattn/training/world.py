@@ -1,5 +1,7 @@
 """Where a training runs: this process's device, and its peers under `torchrun`."""
 
+import gc
+import importlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -99,9 +101,13 @@ def join_world(device: str) -> Iterator[World]:
         torch.cuda.set_device(chosen)
     ours = not dist.is_initialized()  # a script that trains several runs joins once, itself
     if ours:
+        # gloo's threads can abort Python's exit, and they stop only when nothing holds the group.
+        # This module, which the optimiser imports later, would keep it as a default argument.
+        importlib.import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
     try:
         yield World(chosen, dist.get_rank(), dist.get_world_size())
     finally:
         if ours:
+            gc.collect()
             dist.destroy_process_group()

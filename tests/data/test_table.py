@@ -24,6 +24,7 @@ def read(tmp_path, text, encoding="utf-8"):
         (CLEAN.replace("\n", ",,\n\n,,,\n"), "utf-8"),
         ("My pets, 2024\n\n" + CLEAN, "utf-8"),
         (CLEAN.removeprefix("path,label\n"), "utf-8"),
+        (CLEAN.replace("chat é", "chat\xa0é "), "utf-8"),
         (CLEAN + CLEAN, "utf-8"),
         ('id,label,path\n1, "chat é","img/a 1.png"\n2,dog,img/b.JPG', "utf-8"),
     ],

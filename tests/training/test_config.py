@@ -49,6 +49,7 @@ def test_flags_beat_the_file_which_beats_the_recipe(tmp_path):
         ("[optimizer]\nlr = 1", "unknown setting 'optimizer'"),
         ("epochs: 3\nlr = 1", "line 1.*'epochs: 3'"),
         ("lr = 0,001", "line 1.*'lr = 0,001'"),
+        ("\n", "is empty"),
         ("just some words", "not TOML"),
         ("lr = 1\nLR = 2", "lr is set twice"),
         ("lr = nan", "lr: .*finite"),

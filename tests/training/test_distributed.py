@@ -1,4 +1,4 @@
-"""Two real processes under torchrun, on the loopback interface."""
+"""Real processes under torchrun, on the loopback interface."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from samples import results, small_config, write_npz
 from graphattn.models.store import load
 from graphattn.training import train
 
-# Only the second process is signalled. Both must stop at the same step, and go on from it.
+# Only the second process is signalled. All must stop at the same step, and go on from it.
 STOP_AND_RESUME = """
 import signal, sys
 import torch.distributed as dist
@@ -29,7 +29,7 @@ def update_and_signal(self, step, lr):
 for model in ("gha_nano", "pat_nano"):
     config = load_config(None, {
         "data": sys.argv[1], "model": model, "model.drop_path": 0.2, "epochs": 2,
-        "batch_size": 4, "accumulate": 2, "ema_decay": 0.9, "backend": "torch", "device": "cpu",
+        "batch_size": 6, "accumulate": 2, "ema_decay": 0.9, "backend": "torch", "device": "cpu",
     })
     train(config, f"{model}-whole")
     learner.Learner.update = update_and_signal
@@ -43,10 +43,10 @@ dist.destroy_process_group()
 """
 
 
-def torchrun(folder, *args):
+def torchrun(folder, *args, processes=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     done = subprocess.run(
         [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *args],
         cwd=folder,
@@ -74,10 +74,11 @@ def test_two_processes_train_as_one_does(data, tmp_path, model):
     )
 
 
-def test_two_processes_stop_together_and_resume_to_the_same_bytes(tmp_path):
-    # Batches of three leave one part empty, and one process has no image to validate.
-    data = write_npz(tmp_path / "set.npz", train=9, test=1)
+def test_three_processes_stop_together_and_resume_to_the_same_bytes(tmp_path):
+    # With three, the order of a sum matters. Batches of five leave one of the six parts empty,
+    # and two processes have no image to validate.
+    data = write_npz(tmp_path / "set.npz", train=15, test=1)
     (tmp_path / "script.py").write_text(STOP_AND_RESUME)
-    assert torchrun(tmp_path, "script.py", data).count("saved after step 4 of 6") == 4
+    assert torchrun(tmp_path, "script.py", data, processes=3).count("after step 4 of 6") == 6
     for model in ("gha_nano", "pat_nano"):
         assert results(tmp_path / f"{model}-stopped") == results(tmp_path / f"{model}-whole")

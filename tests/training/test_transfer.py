@@ -112,6 +112,7 @@ def test_a_timm_baseline_is_a_run_like_any_other(data, tmp_path, settings):
         ({"model": "timm/resnet188"}, "nearest are resnet18"),
         ({"model__checkpoint_path": "weights.pth"}, "unknown option.*checkpoint_path"),
         ({"model__patch_size": 4}, "cannot be built with.*patch_size"),
+        ({"model": "timm/inception_v3"}, "cannot run with img_size 12×16"),
         ({"backend": "numba"}, "backend 'numba' cannot apply"),
     ],
 )
