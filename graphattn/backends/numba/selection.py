@@ -88,7 +88,7 @@ def mark_picks(
     scale: float,
     binary: int,
 ) -> None:
-    """Replace each score by `nodes·softmax`, or by 1 if `binary`; negated where it is not picked."""
+    """Replace each score by `nodes·softmax`, or by 1 if `binary`; negated unless picked."""
     sums = splat(0)
     for row in range(nodes):
         score = load(strip, row * stride)

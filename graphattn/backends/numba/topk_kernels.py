@@ -239,7 +239,7 @@ def _select(marks: Matrix, stride: int, s: Setup, found: Floats, picks: int) -> 
 
 @step
 def _lead(own: Vector, mirror: Vector, symmetry: int, node: int, lane: int) -> Vector:
-    """Positive where the symmetrised `A[i, j]` is `own`, negative where it is `mirror`, `A[j, i]`."""
+    """Positive where symmetrising keeps `own`, `A[i, j]`; negative where `mirror`, `A[j, i]`."""
     if symmetry == _ALL:
         return own - mirror
     if symmetry == _NONE:

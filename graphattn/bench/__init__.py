@@ -1,0 +1,1 @@
+"""Timings and memory of attention and of whole models, against their peers."""

@@ -1,0 +1,121 @@
+"""Running contestants against each other: check that they agree, then time them."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from graphattn.bench.measure import Timing, Work, interleaved, kept_for_backward, peak_memory
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The sizes of a contest. Those left at None are the target's own."""
+
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    batch: int | None = None
+    grid: tuple[int, ...] | None = None
+    heads: int = 3
+    head_dim: int | None = None
+    bias: bool = True
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    forward: Callable[[], Tensor]
+    leaves: Sequence[Tensor]
+    """What the backward pass differentiates."""
+    same_result: bool = True
+    """False for a contestant that computes something else and is there for scale."""
+    train: Work | None = None
+    """What to time as the backward column, if more than forward and backward."""
+    compiled: bool = False
+
+
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    contestants: Sequence[Contestant]
+    """Ours comes first; the others are checked against it."""
+    tolerance: float = 1e-4
+    """Of the error's norm, as a share of the result's, in float32."""
+
+
+@dataclass
+class Row:
+    name: str
+    same_result: bool
+    forward: Timing | None = None
+    backward: Timing | None = None
+    """Forward and backward together."""
+    peak_bytes: int | None = None
+    kept_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def run(contest: Contest, setup: Setup, rounds: int, seconds: float) -> list[Row]:
+    """A row for each contestant. One that cannot run, or disagrees, gets a note and no time."""
+    tolerance = contest.tolerance if setup.dtype == torch.float32 else 0.1
+    rows = {c.name: Row(c.name, c.same_result) for c in contest.contestants}
+    ours = contest.contestants[0]
+    d_out = torch.randn_like(_forward(ours)[0])
+    forwards: dict[str, Work] = {}
+    backwards: dict[str, Work] = {}
+    for check, works in ((_forward, forwards), (functools.partial(_backward, d_out), backwards)):
+        expected = check(ours)
+        for contestant in contest.contestants:
+            if rows[contestant.name].notes:
+                continue
+            if note := _trouble(check, contestant, expected, tolerance):
+                rows[contestant.name].notes.append(
+                    note if works is forwards else f"backward {note}"
+                )
+            else:
+                own = contestant.train if works is backwards else None
+                works[contestant.name] = own or functools.partial(check, contestant)
+    for name, timing in interleaved(forwards, setup.device, rounds, seconds / 2).items():
+        rows[name].forward = timing
+    for name, timing in interleaved(backwards, setup.device, rounds, seconds / 2).items():
+        rows[name].backward = timing
+    for contestant in (c for c in contest.contestants if c.name in backwards):
+        rows[contestant.name].peak_bytes = peak_memory(backwards[contestant.name], setup.device)
+        if not contestant.compiled:
+            rows[contestant.name].kept_bytes = kept_for_backward(contestant.forward)
+    return list(rows.values())
+
+
+def _forward(contestant: Contestant) -> Sequence[Tensor]:
+    with torch.no_grad():
+        return [contestant.forward()]
+
+
+def _backward(d_out: Tensor, contestant: Contestant) -> Sequence[Tensor]:
+    out = contestant.forward()
+    return torch.autograd.grad(out, contestant.leaves, d_out.to(out.dtype))
+
+
+def _trouble(
+    check: Callable[[Contestant], Sequence[Tensor]],
+    contestant: Contestant,
+    expected: Iterable[Tensor],
+    tolerance: float,
+) -> str | None:
+    try:
+        results = check(contestant)
+    except Exception as error:  # a peer may fail in any way; the contest goes on without it
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        return f"cannot run: {reason[:160]}"
+    if not contestant.same_result:
+        return None
+    for result, target in zip(results, expected, strict=True):
+        error_norm = float((result.float() - target.float()).norm())
+        if not error_norm <= tolerance * float(target.float().norm()) + 1e-5:
+            return (
+                f"differs from graphattn by {error_norm / float(target.float().norm() + 1e-30):.1e}"
+            )
+    return None
