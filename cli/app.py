@@ -16,6 +16,9 @@ COMMANDS = (
     "train",
     "evaluate",
     "predict",
+    "bench",
+    "models",
+    "doctor",
 )
 
 

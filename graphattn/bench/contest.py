@@ -18,7 +18,7 @@ class Setup:
     dtype: torch.dtype = torch.float32
     batch: int | None = None
     grid: tuple[int, ...] | None = None
-    heads: int = 3
+    heads: int | None = None
     head_dim: int | None = None
     bias: bool = True
     backend: str = "auto"
