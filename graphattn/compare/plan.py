@@ -1,0 +1,92 @@
+"""A comparison checked against its data, in a form that needs none of the user's files."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from graphattn.compare.comparison import Comparison
+from graphattn.errors import InputError
+from graphattn.models.size import count_macs, count_parameters
+from graphattn.models.store import ImageClassifier
+from graphattn.training.config import MACHINE_SETTINGS
+from graphattn.training.config_files import flatten
+from graphattn.training.resolve import resolve
+from graphattn.training.task import open_task
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A variant with the resolved settings of its trainings, and its size."""
+
+    name: str
+    against: str | None
+    settings: dict[str, Any]
+    parameters: int
+    macs: int | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`split` says what accuracy is measured on, such as `3,000 test images`."""
+
+    entries: tuple[Entry, ...]
+    seeds: tuple[int, ...]
+    data_checksum: int
+    split: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        entries = tuple(Entry(**entry) for entry in data["entries"])
+        return cls(entries, tuple(data["seeds"]), data["data_checksum"], data["split"])
+
+    def with_settings(self, changes: dict[str, Any]) -> Self:
+        entries = (replace(entry, settings=entry.settings | changes) for entry in self.entries)
+        return replace(self, entries=tuple(entries))
+
+    def conflict(self, earlier: "Plan") -> str | None:
+        """Why the runs of `earlier` cannot count for this plan, if they cannot."""
+        if self.data_checksum != earlier.data_checksum:
+            return "other images"
+        known = {entry.name: entry for entry in earlier.entries}
+        for entry in self.entries:
+            before, now = flatten(known.get(entry.name, entry).settings), flatten(entry.settings)
+            for key in sorted((before.keys() | now.keys()) - set(MACHINE_SETTINGS)):
+                if before.get(key) != now.get(key):
+                    value = f"{key} = {before.get(key)!r}"
+                    return f"{value if len(value) < 60 else f'another {key}'} in {entry.name!r}"
+        return None
+
+
+def make_plan(comparison: Comparison) -> Plan:
+    """Build every variant once, so that a mistake in the last is found before the first trains."""
+    task = open_task(comparison.shared)
+    entries: list[Entry] = []
+    models: dict[str, str] = {}
+    for variant in comparison.variants:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                config, classifier = resolve(comparison.config(variant), task)
+            macs = _try_out(classifier)
+        except InputError as error:
+            raise InputError(f"variant {variant.name!r}: {error}") from None
+        twin = models.setdefault(repr(classifier.describe()["model"]), variant.name)
+        if twin != variant.name:
+            raise InputError(f"variants {twin!r} and {variant.name!r} are the same model; drop one")
+        against = variant.against or (entries[0].name if entries else None)
+        parameters = count_parameters(classifier.model)
+        entries.append(Entry(variant.name, against, config.to_dict(), parameters, macs))
+    split = f"{len(task.val):,} {task.split} images"
+    return Plan(tuple(entries), comparison.seeds, task.checksum(), split)
+
+
+def _try_out(classifier: ImageClassifier) -> int | None:
+    """The multiply-adds, unless a user's builder needs real values to run."""
+    view = classifier.preprocessing
+    try:
+        return count_macs(classifier.model, (view.channels, *view.size))
+    except (RuntimeError, NotImplementedError):
+        return None

@@ -1,0 +1,77 @@
+"""A comparison's accuracies, seed by seed, beside its speeds."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from graphattn.files import write_atomically
+from graphattn.viz.confusion import _legible
+
+STYLES = {  # by verdict
+    "baseline": ("black", "s"),
+    "better": ("#0072b2", ">"),
+    "within spread": ("#6e6e6e", "o"),
+    "worse": ("#d55e00", "<"),
+}
+OTHER = ("#cc79a7", "D")
+
+
+class Point(NamedTuple):
+    """One variant: its accuracy for each seed, and its training images a second."""
+
+    name: str
+    seeds: Sequence[float]
+    mean: float | None
+    spread: float | None
+    verdict: str
+    speed: float | None
+
+
+def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
+    """Draw a PNG with a line for each variant. The first one's spread is a band behind them all."""
+    timed = any(point.speed for point in points)
+    figure = Figure(figsize=(9, 1.7 + 0.32 * len(points)), dpi=120, layout="constrained")
+    ratios = (5, 2)[: 1 + timed]
+    panels = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
+    _draw_accuracy(panels[0], points)
+    if timed:
+        bars = panels[1].barh(range(len(points)), [p.speed or 0 for p in points], 0.6, color="0.75")
+        panels[1].bar_label(bars, [f" {p.speed:,.0f}" if p.speed else "" for p in points], size=8)
+        panels[1].set(xlabel="Training images a second", xmargin=0.2)
+    for axes in panels:
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(left=False)
+
+    names, families = _legible([point.name for point in points], list(range(1, len(points) + 1)))
+    text: dict[str, Any] = {"parse_math": False, "family": families}
+    panels[0].set_yticks(range(len(points)), names, **text)
+    panels[0].set_ylim(len(points) - 0.5, -0.5)
+    figure.suptitle(title, **text)
+    keys = []
+    for verdict in dict.fromkeys(point.verdict for point in points):
+        colour, marker = STYLES.get(verdict, OTHER)
+        keys.append(Line2D([], [], color=colour, marker=marker, label=verdict))
+    figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    write_atomically(path, picture.getvalue())
+
+
+def _draw_accuracy(axes: Axes, points: Sequence[Point]) -> None:
+    first = points[0]
+    if first.mean is not None:
+        axes.axvline(first.mean, color="0.8", linewidth=1, zorder=0)
+        reach = first.spread or 0
+        axes.axvspan(first.mean - reach, first.mean + reach, color="0.94", zorder=-1)
+    for line, point in enumerate(points):
+        colour, marker = STYLES.get(point.verdict, OTHER)
+        if point.mean is not None:
+            axes.errorbar(point.mean, line, xerr=point.spread, color=colour, marker=marker)
+            axes.plot(point.seeds, [line + 0.25] * len(point.seeds), ".", color=colour, alpha=0.45)
+    axes.use_sticky_edges = False
+    axes.set_xlabel("Top-1 (%): mean ± standard deviation, and a dot for each seed")
