@@ -27,7 +27,7 @@ def refusal(call: Call) -> str | None:
         return f"it needs torch 2.4 or newer, got {torch.__version__}"
     if is_exporting():
         return "its kernels are custom operators, which do not export"
-    if _transformed():
+    if is_transformed():
         return "its kernels do not support forward-mode derivatives or torch.func transforms"
     if call.v.dtype not in DTYPES:
         return f"it takes float32, bfloat16 and float16, got {call.v.dtype}"
@@ -83,7 +83,7 @@ def _no_second_derivative(*args: object) -> NoReturn:
     raise RuntimeError('the fused kernels have no second derivative; use backend="torch"')
 
 
-def _transformed() -> bool:
+def is_transformed() -> bool:
     if torch.compiler.is_compiling():
         return False
     forward_mode = torch.autograd.forward_ad._current_level >= 0

@@ -1,5 +1,6 @@
 """Measuring time and memory."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -60,6 +61,7 @@ def peak_memory(work: Work, device: torch.device | str) -> int:
         before = torch.mps.driver_allocated_memory()
         work()
         return max(torch.mps.driver_allocated_memory() - before, 0)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "9")  # or the profiler chatters on stderr
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None

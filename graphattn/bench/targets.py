@@ -18,6 +18,7 @@ from graphattn.graphs.builders import TopK
 from graphattn.graphs.tiles import pattern_graph
 from graphattn.graphs.topk import MIN_WEIGHT, picks
 from graphattn.layers.attention import GraphAttention
+from graphattn.layers.linear import PREFER_ONEDNN, Linear
 from graphattn.models import PRESETS, create_model, preset_name
 from graphattn.models.settings import GHASettings
 from graphattn.operators.primitives import attention, softmax_sum
@@ -131,7 +132,7 @@ class _OrdinaryAttention(nn.Module):
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.qkv, self.proj = heads, nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.heads, self.qkv, self.proj = heads, Linear(dim, 3 * dim), Linear(dim, dim)
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = rearrange(self.qkv(x.flatten(1, -2)), "b n (x h d) -> x b h n d", x=3, h=self.heads)
@@ -211,12 +212,15 @@ def _model(name: str, setup: Setup) -> Contest:
             block.attention = _OrdinaryAttention(settings.width, settings.heads)
         return model
 
-    def swin() -> nn.Module:
+    def swin(our_linear: bool) -> nn.Module:
         import timm
 
         model: nn.Module = timm.create_model(
             _SWINS[name], img_size=size, drop_path_rate=settings.drop_path
         )
+        for module in model.modules():
+            if our_linear and type(module) is nn.Linear:
+                module.__class__ = Linear
         return model
 
     contestants = [
@@ -226,6 +230,9 @@ def _model(name: str, setup: Setup) -> Contest:
     if isinstance(settings, GHASettings):
         contestants.append(contestant("with ordinary attention", with_ordinary_attention, False))
     elif name in _SWINS:
-        contestants.append(contestant(f"timm's Swin-{name[-1].upper()}", swin, False))
+        label = f"timm's Swin-{name[-1].upper()}"
+        contestants.append(contestant(label, lambda: swin(False), False))
+        if PREFER_ONEDNN and setup.device.type == "cpu" and setup.dtype == torch.float32:
+            contestants.append(contestant(f"{label} on our Linear", lambda: swin(True), False))
     title = f"{name}, {by(size)} pixels, batch {batch}; the backward column is a whole AdamW step"
     return Contest(title, contestants, 10 * _TOPK_TOLERANCE)

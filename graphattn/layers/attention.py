@@ -18,6 +18,7 @@ from graphattn.graphs.numerics import autocasting
 from graphattn.graphs.tables import decode
 from graphattn.graphs.tiles import TileGraph
 from graphattn.layers.bias import KINDS, FullBias, PatternBias
+from graphattn.layers.linear import Linear
 from graphattn.operators import OPERATORS
 from graphattn.operators.dot import Dot
 from graphattn.operators.gcn import GCN
@@ -96,11 +97,11 @@ class GraphAttention(nn.Module):
         self.q = self.k = None
         if op_reads_qk or self.builder_reads_qk:
             learns = op_reads_qk or reads == "qk"
-            self.q = nn.Linear(dim, dim).requires_grad_(learns)
+            self.q = Linear(dim, dim).requires_grad_(learns)
             # A bias on K would move all the scores of a row alike, so it could never learn.
-            self.k = nn.Linear(dim, dim, bias=False).requires_grad_(learns)
-        self.v = nn.Linear(dim, dim)
-        self.proj = nn.Linear(dim, dim)
+            self.k = Linear(dim, dim, bias=False).requires_grad_(learns)
+        self.v = Linear(dim, dim)
+        self.proj = Linear(dim, dim)
 
     def forward(
         self,

@@ -15,6 +15,7 @@ from graphattn.graphs.checks import check_device, check_floating
 from graphattn.graphs.numerics import autocasting
 from graphattn.layers.attention import GraphAttention
 from graphattn.layers.bias import FullBias, PatternBias
+from graphattn.layers.linear import Linear
 from graphattn.models.position import PositionTable
 from graphattn.models.settings import Settings
 
@@ -29,7 +30,7 @@ class Block(nn.Module):
         dim, hidden = attention.dim, attention.dim * mlp_ratio
         self.norm1, self.attention = nn.LayerNorm(dim), attention
         self.norm2 = nn.LayerNorm(dim)
-        self.mlp = nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
+        self.mlp = nn.Sequential(Linear(dim, hidden), nn.GELU(), Linear(hidden, dim))
         self.drop_path = drop_path
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from graphattn.layers.attention import GraphAttention
+from graphattn.layers.linear import Linear
 from graphattn.models.base import Block, Classifier
 from graphattn.models.settings import PATSettings
 from graphattn.patterns import octagon
@@ -28,7 +29,7 @@ class PatchEmbedding(nn.Module):
     def __init__(self, channels: int, dim: int, side: int) -> None:
         super().__init__()
         self.side = side
-        self.linear, self.norm = nn.Linear(side * side * channels, dim), nn.LayerNorm(dim)
+        self.linear, self.norm = Linear(side * side * channels, dim), nn.LayerNorm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens: Tensor = self.norm(self.linear(_patches(x, self.side)))
@@ -38,7 +39,7 @@ class PatchEmbedding(nn.Module):
 class PatchMerging(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.norm, self.linear = nn.LayerNorm(4 * dim), nn.Linear(4 * dim, 2 * dim, bias=False)
+        self.norm, self.linear = nn.LayerNorm(4 * dim), Linear(4 * dim, 2 * dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         tokens: Tensor = self.linear(self.norm(_patches(x, 2)))

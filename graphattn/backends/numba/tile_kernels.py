@@ -36,6 +36,7 @@ from graphattn.backends.numba.simd import (
     load,
     load_within,
     maximum,
+    prefetch,
     splat,
     step,
     store,
@@ -131,23 +132,29 @@ def forward(jobs: Any, task: int) -> None:
     out, k_t = matrix_of(job.out_rows, task), matrix_of(job.k_t, task)
     alpha = matrix_of(job.alpha, task)
     first, last = _share(n, task, job.tasks)
-    sample, tile, head = _place(n, first)
+    upcoming = _place(n, first)
     for item in range(first, last):
+        sample, tile, head = upcoming
+        upcoming = _next(n, sample, tile, head)
         if head == 0 or item == first:
             _find_cells(nodes, deaf, job.tables, n, sample, tile)
+        variant = _variant(job.bias, job.tables, tile)
+        updates, sensors = _ahead(job.tables, n, upcoming)
         _gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
         _gather(v, job.v, sample, head, nodes, 0, n.sensors, zeros)
+        _warm(job.k, sensors, n.key_dim)
         if n.updates >= _FEW:
             transpose(k_t, k, n.lanes, 0, n.key_dim)
+        _warm(job.v, sensors, n.value_dim)
         for start in range(0, n.updates, CHUNK):
             rows = min(CHUNK, n.updates - start)
             _gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
             _gather(out, job.out, sample, head, nodes, n.lanes + start, rows, bin_)
             _score(alpha, q, k, k_t, rows, n.key_dim, n)
-            variant = _variant(job.bias, job.tables, tile)
+            _warm(job.q, _part(updates, start, rows), n.key_dim)
             _normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
+            _warm(job.out, _part(updates, start, rows), n.value_dim)
             multiply(out, alpha, v, rows, n.sensors, n.value_dim)
-        sample, tile, head = _next(n, sample, tile, head)
 
 
 def backward(jobs: Any, task: int) -> None:
@@ -161,9 +168,11 @@ def backward(jobs: Any, task: int) -> None:
     k_t, v_t = matrix_of(job.k_t, task), matrix_of(job.v_t, task)
     alpha, d_alpha = matrix_of(job.alpha, task), matrix_of(job.d_alpha, task)
     first, last = _share(n, task, job.tasks)
-    sample, tile, head = _place(n, first)
+    upcoming = _place(n, first)
     dk_sum, dv_sum, slot = job.spill.dk, job.spill.dv, task
     for item in range(first, last):
+        sample, tile, head = upcoming
+        upcoming = _next(n, sample, tile, head)
         if tile == 0 and head == 0:
             dk_sum, dv_sum, slot = job.dk, job.dv, sample
             if job.first_group:
@@ -171,28 +180,37 @@ def backward(jobs: Any, task: int) -> None:
                 fill(plane(dv_sum, sample, 0), n.nodes * n.heads * n.value_dim, 0.0)
         if head == 0 or item == first:
             _find_cells(nodes, deaf, job.tables, n, sample, tile)
+        variant = _variant(job.bias, job.tables, tile)
+        updates, sensors = _ahead(job.tables, n, upcoming)
         _gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
         _gather(v, job.v, sample, head, nodes, 0, n.lanes, zeros)
+        _warm(job.k, sensors, n.key_dim)
         _gather(dk, dk_sum, slot, head, nodes, 0, n.sensors, bin_)
         _gather(dv, dv_sum, slot, head, nodes, 0, n.sensors, bin_)
         if n.updates >= _FEW:
             transpose(k_t, k, n.lanes, 0, n.key_dim)
             transpose(v_t, v, n.lanes, 0, n.value_dim)
-        variant = _variant(job.bias, job.tables, tile)
+        _warm(job.v, sensors, n.value_dim)
         for start in range(0, n.updates, CHUNK):
             rows = min(CHUNK, n.updates - start)
             _gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
             _gather(d_out, job.out, sample, head, nodes, n.lanes + start, rows, zeros)
             _gather(dq, job.dq, sample, head, nodes, n.lanes + start, rows, bin_)
             _score(alpha, q, k, k_t, rows, n.key_dim, n)
+            _warm(job.q, _part(updates, start, rows), n.key_dim)
             _score(d_alpha, d_out, v, v_t, rows, n.value_dim, n)
+            _warm(job.out, _part(updates, start, rows), n.value_dim)
             _normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
+            _warm(job.dq, _part(updates, start, rows), n.key_dim)
             place = ((task * n.heads + head) * job.bias.variants + variant) * n.updates + start
             _unnormalise(d_alpha, alpha, rows, n.lanes, job.scale, job.bias, place)
             add_transposed_product(dv, alpha, d_out, n.sensors, rows, n.value_dim)
+            if start == 0:
+                _warm(job.dk, sensors, n.key_dim)
             add_transposed_product(dk, d_alpha, q, n.sensors, rows, n.key_dim)
+            if start == 0:
+                _warm(job.dv, sensors, n.value_dim)
             multiply(dq, d_alpha, k, rows, n.sensors, n.key_dim)
-        sample, tile, head = _next(n, sample, tile, head)
 
 
 @step
@@ -257,6 +275,43 @@ def _gather(
     for row in range(count):
         node = nodes[start + row]
         rows[row] = advance(first, node * tensor.node) if node >= 0 else absent
+
+
+class _Cells(NamedTuple):
+    """A run of entries of an index table, for one sample and head."""
+
+    table: Any
+    start: int
+    stop: int
+    sample: int
+    head: int
+
+
+@step
+def _ahead(tables: Any, n: Sizes, place: tuple[int, int, int]) -> tuple[_Cells, _Cells]:
+    """The update and sensor cells to prefetch. Small kernels find theirs in the cache anyway."""
+    sample, tile, head = place
+    end = tile + 1 if sample < n.batch and n.updates >= _FEW else tile
+    return (
+        _Cells(tables.update, tile * n.updates, end * n.updates, sample, head),
+        _Cells(tables.sensor, tile * n.sensors, end * n.sensors, sample, head),
+    )
+
+
+@step
+def _part(cells: _Cells, start: int, count: int) -> _Cells:
+    stop = min(cells.start + start + count, cells.stop)
+    return _Cells(cells.table, cells.start + start, stop, cells.sample, cells.head)
+
+
+@step
+def _warm(tensor: Strided, cells: _Cells, dim: int) -> None:
+    """Prefetch rows for the next tile. Calls are spread out, as only so many can be under way."""
+    first = plane(tensor, cells.sample, cells.head)
+    for cell in range(cells.start, cells.stop):
+        row = max(cells.table[cell], 0) * tensor.node
+        for column in range(0, dim, 16):
+            prefetch(first, row + column)
 
 
 @step
