@@ -19,6 +19,7 @@ COMMANDS = (
     "pattern",
     "explain",
     "compare",
+    "export",
     "bench",
     "models",
     "doctor",

@@ -1,12 +1,14 @@
 """Finding the pattern that a user names: in the gallery, in a Python file or in a text file."""
 
 import ast
+import itertools
 import re
 import sys
 import traceback
 import types
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from graphattn.errors import InputError, check_choice
 from graphattn.patterns.gallery import GALLERY
@@ -16,7 +18,9 @@ from graphattn.text import read_text
 
 MAX_FILE_BYTES = 2**20
 
+_OPTIONS = ("ndim", "border", "lattice", "offset")
 _CALL = re.compile(r"([\w-]+)\s*(\(.*\))?", re.DOTALL)
+_SETTING = re.compile(r"\s*(\w+)\s*[=:](.*)")
 _OBJECT = re.compile(r"(.*\.py)(?::(.*))?", re.IGNORECASE)
 
 
@@ -40,7 +44,7 @@ def load_pattern(text: str) -> Pattern:
     path = Path(text).expanduser()
     art = _read(path)
     try:
-        return Pattern.from_ascii(art)
+        return _from_art(art)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -85,6 +89,45 @@ def _read(path: Path) -> str:
         )
     check_limit(f"the size in bytes of {path}", path.stat().st_size, MAX_FILE_BYTES)
     return read_text(path)
+
+
+def _from_art(text: str) -> Pattern:
+    """Art, after any lines such as `ndim = 3` that give the options of `Pattern.from_ascii`."""
+    lines = text.splitlines()
+    options: dict[str, Any] = {}
+    for index, line in enumerate(lines):
+        if setting := _SETTING.fullmatch(line):
+            key = setting[1].lower()
+            check_choice(f"setting at line {index + 1}:", key, _OPTIONS)
+            if key in options:
+                raise InputError(f"line {index + 1} sets {key} a second time; keep one")
+            options[key] = _value(setting[2].strip())
+            lines[index] = ""  # so that messages count lines as the file does
+        elif line.strip():
+            break
+    if "ndim" not in options and _has_slices(lines):
+        raise InputError(
+            "blank lines divide the art as if into slices; start the file with the line "
+            "'ndim = 3' if it is 3-D, or else with 'ndim = 2'"
+        )
+    return Pattern.from_ascii("\n".join(lines), **options)
+
+
+def _value(text: str) -> object:
+    """A Python literal, or bare words such as `clip, wrap`."""
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError):
+        words = re.findall(r"[^\s,]+", text)
+        return words if len(words) > 1 else text
+
+
+def _has_slices(lines: list[str]) -> bool:
+    """Whether blank lines cut the first kernel into blocks of one height, as in 3-D art."""
+    first = itertools.takewhile(lambda line: "---" not in line, lines)
+    runs = itertools.groupby(first, key=lambda line: bool(line.strip()))
+    heights = [len(list(run)) for filled, run in runs if filled]
+    return len(heights) > 1 and min(heights) == max(heights) > 1
 
 
 def _from_python(path: Path, name: str | None) -> Pattern:

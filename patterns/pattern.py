@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphattn.errors import InputError, check_choice
 from graphattn.patterns import art
@@ -16,6 +16,9 @@ from graphattn.patterns.kernel import Kernel, draw_kernels, parse_kernels
 from graphattn.patterns.lattice import Lattice
 from graphattn.patterns.limits import MAX_UPDATE_CELLS, check_box, check_limit
 from graphattn.patterns.shape import Shape, as_cell, coordinates
+
+if TYPE_CHECKING:
+    from graphattn.patterns.report import Report
 
 BORDERS = ("clip", "slide", "wrap")
 
@@ -104,6 +107,19 @@ class Pattern:
         """The number of axes: 1 for sequences, 2 for images, 3 for video."""
         return len(self.lattice)
 
+    def report(self, grid: int | Sequence[int]) -> Report:
+        """Connectedness, receptive field and cost on `grid`, which has at most 32,768 cells.
+
+        Examples:
+            >>> from graphattn.patterns import cross
+            >>> report = cross(1).report((5, 9))
+            >>> report.edges, report.layers_to_hear_all, report.receptive_field[:3]
+            (197, 12, (1, 5, 13))
+        """
+        from graphattn.patterns.report import make_report
+
+        return make_report(self, grid)
+
     def to_dict(self) -> dict[str, Any]:
         """The pattern as lists, numbers and strings, ready for JSON or TOML."""
         kernels = [
@@ -129,6 +145,13 @@ class Pattern:
 
     def __str__(self) -> str:
         return draw_kernels(self.kernels)
+
+    def _repr_svg_(self) -> str | None:
+        """The kernel and its tiling, for notebooks. None makes them fall back on `repr`."""
+        from graphattn.patterns import panels, picture
+
+        grid = panels.small_grid(self)
+        return picture.draw_pattern(self, grid).svg() if max(grid) <= 256 else None
 
     def __repr__(self) -> str:
         kernels = ", ".join(f"{len(k.sensor)}→{len(k.update)}" for k in self.kernels)
