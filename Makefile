@@ -25,3 +25,5 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	touch $@ .venv/.installed
+
+include mk/docs.mk
