@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from graphattn.backends import dgl, numba, reference
+from graphattn.backends import dgl, numba, reference, triton
 from graphattn.backends import torch as plain_torch
 from graphattn.backends.call import Call
 from graphattn.errors import InputError, check_choice
@@ -18,6 +18,7 @@ BACKENDS: dict[str, ModuleType] = {
     "torch": plain_torch,
     "dgl": dgl,
     "numba": numba,
+    "triton": triton,
 }
 
 _log = logging.getLogger("graphattn")
@@ -56,4 +57,6 @@ def _faster_than_torch(call: Call) -> tuple[str, ...]:
         return ("dgl",)
     if call.v.device.type == "cpu" and numba.pays_off(call):
         return ("numba",)
+    if call.v.is_cuda and triton.pays_off(call):
+        return ("triton",)
     return ()

@@ -23,8 +23,8 @@ class TopKSettings(NamedTuple):
 def refusal(call: Call) -> str | None:
     """Why no fused kernel covers `call`, or None."""
     graph, scores = call.graph, call.scores
-    if not hasattr(torch.library, "custom_op"):
-        return f"it needs torch 2.4 or newer, got {torch.__version__}"
+    if problem := torch_problem():
+        return problem
     if is_exporting():
         return "its kernels are custom operators, which do not export"
     if is_transformed():
@@ -44,10 +44,24 @@ def refusal(call: Call) -> str | None:
     return None
 
 
+def torch_problem() -> str | None:
+    if hasattr(torch.library, "custom_op"):
+        return None
+    return f"it needs torch 2.4 or newer, got {torch.__version__}"
+
+
+def tf32_allowed() -> bool:
+    """Whether the user lets float32 products on CUDA round their inputs to TF32."""
+    matmul = torch.backends.cuda.matmul
+    if hasattr(torch.backends, "fp32_precision"):  # reading the old switch can then raise
+        return bool(matmul.fp32_precision == "tf32")
+    return bool(matmul.allow_tf32)
+
+
 def is_exporting() -> bool:
     if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
         return True
-    return bool(torch.jit.is_tracing())
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def new_features(like: Tensor, batch: int | None = None) -> Tensor:

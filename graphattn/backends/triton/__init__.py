@@ -1,0 +1,84 @@
+"""Fused kernels for NVIDIA GPUs. Triton itself loads when the first kernel runs."""
+
+import importlib.util
+import os
+
+import torch
+from torch import Tensor
+
+from graphattn.backends import fused
+from graphattn.backends.call import Call, Dot
+from graphattn.backends.triton import check
+from graphattn.graphs.caching import constant
+from graphattn.graphs.tiles import TileGraph
+from graphattn.graphs.topk import TopKGraph
+
+_INSTALLED = importlib.util.find_spec("triton") is not None
+_MOST_NODES_OF_FULL_ATTENTION = 1024
+_OLDEST_GPU = (8, 0)
+
+
+def refusal(call: Call) -> str | None:
+    if reason := _device_problem(call.v.device) or fused.refusal(call):
+        return reason
+    if torch.are_deterministic_algorithms_enabled():
+        return "it sums gradients in no fixed order, and deterministic algorithms are switched on"
+    return check.problem(call, _common_dtype(call)) if call.v.is_cuda else None
+
+
+def pays_off(call: Call) -> bool:
+    """False for ordinary attention, which is SDPA's own case, unless it is small and biased."""
+    graph, scores = call.graph, call.scores
+    if not isinstance(graph, TileGraph) or graph.pattern or graph.mask is not None:
+        return True
+    biased = isinstance(scores, Dot) and scores.biases is not None
+    return biased and graph.nodes <= _MOST_NODES_OF_FULL_ATTENTION
+
+
+def run(call: Call) -> Tensor:
+    from graphattn.backends.triton import ops
+
+    return ops.run(call, _common_dtype(call))
+
+
+def status() -> str:
+    """One line on what works here or why not. With a GPU it runs the first-use check."""
+    if not torch.cuda.is_available():
+        if not _INSTALLED:
+            return "unavailable: there is no CUDA GPU, and Triton is not installed"
+        if _interpreting():
+            return "no CUDA GPU; TRITON_INTERPRET=1 runs the kernels on the CPU, slowly, for tests"
+        return "unavailable: there is no CUDA GPU"
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := _device_problem(device) or fused.torch_problem():
+        return f"unavailable: {reason}"
+    name = torch.cuda.get_device_name(device)
+    if failures := check.survey(device):
+        return f"failed its check on {name}, so auto uses torch instead: {'; '.join(failures)}"
+    return f"works on {name}: pattern + dot and Top-k + gat agree with torch"
+
+
+@constant
+def _device_problem(device: torch.device) -> str | None:
+    if not _INSTALLED:
+        return "Triton is not installed (it comes with torch's CUDA builds for Linux)"
+    if device.type == "cpu" and _interpreting():
+        return None
+    if device.type != "cuda":
+        return f"it runs on CUDA, or on the CPU with TRITON_INTERPRET=1, got tensors on {device}"
+    if torch.version.hip or not torch.cuda.is_available():
+        return "it needs an NVIDIA GPU"
+    if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
+        return f"it needs compute capability 8.0 or newer, got {capability[0]}.{capability[1]}"
+    return None
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _common_dtype(call: Call) -> torch.dtype:
+    """That of `q`, `k` and `v`; float32 where autocast let them differ."""
+    source = call.scores if isinstance(call.scores, Dot) else call.graph
+    assert isinstance(source, Dot | TopKGraph)
+    return call.v.dtype if source.q.dtype == source.k.dtype == call.v.dtype else torch.float32

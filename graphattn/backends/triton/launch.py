@@ -1,0 +1,93 @@
+"""Handing tensors to a kernel, and starting it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from graphattn.backends.fused import new_features, tf32_allowed
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
+
+_SMALLEST_BLOCK = 16  # of a tensor-core product
+_LARGEST_BLOCK = 64
+
+
+class Features(NamedTuple):
+    """A `(batch, heads, nodes, dim)` tensor whose last stride is 1."""
+
+    data: Tensor
+    sample_stride: int
+    head_stride: int
+    node_stride: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a kernel is compiled for. A head of any size is walked in chunks of `chunk`."""
+
+    chunk: int
+    key_chunks: int
+    value_chunks: int
+    precision: str
+
+
+def step(function: Function) -> Function:
+    """Make a function that kernels can call."""
+    jitted: Function = triton.jit(function)
+    return jitted
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
+    """Make a kernel for `launch`. A new value of a `varying` argument does not compile it anew."""
+    return lambda function: triton.jit(function, do_not_specialize=list(varying))
+
+
+def plan_fields(q: Tensor, v: Tensor) -> tuple[int, int, int, str]:
+    chunk = block_size(max(q.shape[-1], v.shape[-1]))
+    # Three TF32 products make one of nearly float32's precision. Narrower types ignore the choice.
+    precision = "tf32x3" if v.dtype == torch.float32 and not tf32_allowed() else "tf32"
+    return chunk, blocks(q.shape[-1], chunk), blocks(v.shape[-1], chunk), precision
+
+
+def features(x: Tensor) -> Features:
+    if x.stride(-1) != 1:
+        x = new_features(x).copy_(x)
+    return Features(x, x.stride(0), x.stride(1), x.stride(2), x.shape[-1])
+
+
+def new_sums(like: Tensor) -> Tensor:
+    """Float32 zeros, laid out as `new_features`, for several programs to add to."""
+    batch, heads, nodes, dim = like.shape
+    return like.new_zeros((batch, nodes, heads, dim), dtype=torch.float32).transpose(1, 2)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def block_size(count: int, largest: int = _LARGEST_BLOCK) -> int:
+    return min(max(power_of_two(count), _SMALLEST_BLOCK), largest)
+
+
+def blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def launch(
+    program: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int
+) -> None:
+    """Only the grid's first axis may be long: CUDA ends the others at 65,535."""
+    if 0 in grid:
+        return
+    # Triton launches on the current device, wherever the tensors are. Its interpreter computes
+    # with NumPy, which warns of the infinities that masked lanes hold.
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+        program[grid](*args, num_warps=warps, num_stages=1)
