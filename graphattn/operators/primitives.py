@@ -73,7 +73,7 @@ def attention(
         >>> graph = ga.Graph.from_pattern("octagon", grid=(5, 9))
         >>> out, weighted = ga.attention(q, k, v, graph, return_weights=True)
         >>> out.shape, weighted.weights.shape
-        (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 720]))
+        (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 663]))
     """
     _check_values(graph, v, q=q, k=k)
     call = Call(graph, v, _dot(graph, v, q, k, bias), dropout=check_probability("dropout", dropout))
