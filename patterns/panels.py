@@ -68,7 +68,7 @@ def kernel_panels(pattern: Pattern) -> list[Panel]:
         name = "kernel" if len(pattern.kernels) == 1 else f"kernel {number}"
         for depth in np.unique(cells[:, 0]).tolist():
             title = f"{name}, slice {depth}" if pattern.ndim == 3 else name
-            panels.append(_unowned(title, art[depth - corner[0]]))
+            panels.append(plain_panel(title, art[depth - corner[0]]))
     return panels
 
 
@@ -95,7 +95,7 @@ def tiling_panels(pattern: Pattern, grid: Cell, most: Cell) -> list[Panel]:
 
     if pattern.ndim == 1:
         rows = [marked(number) for number in dict.fromkeys(owner.tolist())]
-        return [_unowned(f"a row a kernel, on {where} cells", np.stack(rows))]
+        return [plain_panel(f"a row a kernel, on {where} cells", np.stack(rows))]
     focus = [size // 2 for size in shown]
     if pattern.ndim == 2 and _cell_by_cell(pattern):
         focus[1] = 2 * shown[1] // 3
@@ -116,7 +116,8 @@ def _cell_by_cell(pattern: Pattern) -> bool:
     return all(len(kernel.update) == 1 for kernel in pattern.kernels)
 
 
-def _unowned(title: str, art: NDArray[np.str_]) -> Panel:
+def plain_panel(title: str, art: NDArray[np.str_]) -> Panel:
+    """Marks alone, on no tiling."""
     nobody = np.full(art.shape, ABSENT)
     return Panel(title, art, nobody, nobody)
 

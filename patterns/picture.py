@@ -70,7 +70,9 @@ def draw_pattern(pattern: Pattern, grid: Cell) -> Picture:
     return lay_out([_sized(kernels, 96, 16), _sized(tiling, 160, 12)], _WRAP_AT)
 
 
-def lay_out(rows: Sequence[Sequence[tuple[Panel, float]]], wrap_at: float) -> Picture:
+def lay_out(
+    rows: Sequence[Sequence[tuple[Panel, float]]], wrap_at: float, legend: bool = True
+) -> Picture:
     """Rows of panels, each with the side of its cells, and a legend of the marks that they use."""
     picture = Picture()
     for colour in (EMPTY, *TILE_COLOURS, *MARK_COLOURS.values(), PAPER, INK):
@@ -89,6 +91,9 @@ def lay_out(rows: Sequence[Sequence[tuple[Panel, float]]], wrap_at: float) -> Pi
             picture.width = max(picture.width, left + width + _MARGIN)
             bottom, left = max(bottom, top + _LINE + height), left + width + _GAP
 
+    picture.height = bottom + _MARGIN
+    if not legend:
+        return picture
     left = _MARGIN
     for mark, colour in MARK_COLOURS.items():
         if any((panel.marks == mark).any() for row in rows for panel, _ in row):

@@ -1,0 +1,120 @@
+"""Fills in each `<!-- generated: WHAT -->` line of a page from the code itself."""
+
+import contextlib
+import html
+import inspect
+import io
+import os
+import re
+import shlex
+from unittest import mock
+
+import typer.main
+
+import graphattn
+import graphattn.patterns
+from graphattn.cli.app import build_app
+from graphattn.patterns.gallery import GALLERY
+from graphattn.patterns.report import Report
+
+MARKER = re.compile(r"^<!-- generated: (\w+) ?(.*) -->$", re.MULTILINE)
+END_OF_PUBLIC_MEMBERS = "# What follows is for back ends"
+
+
+def on_page_markdown(markdown, **_):
+    makers = {"api": api, "commands": commands, "gallery": gallery, "graphattn": transcript}
+    return MARKER.sub(lambda match: makers[match[1]](*shlex.split(match[2])), markdown)
+
+
+def api(package):
+    """The public names of a package: classes first."""
+    module = {"graphattn": graphattn, "graphattn.patterns": graphattn.patterns}[package]
+    named = {f"{package}.{name}": getattr(module, name) for name in module.__all__}
+    if module is graphattn.patterns:
+        named["graphattn.patterns.report.Report"] = Report
+    blocks = []
+    for path, value in sorted(named.items(), key=lambda item: not inspect.isclass(item[1])):
+        blocks.append(f"::: {path}")
+        if inspect.isclass(value):
+            public = inspect.getsource(value).partition(END_OF_PUBLIC_MEMBERS)[0]
+            members = re.findall(r"^    def ([a-z]\w*)", public, re.MULTILINE)
+            made_by_user = value not in (graphattn.Graph, Report)
+            blocks[-1] += (
+                f"\n    options:\n      members: [{', '.join(members)}]"
+                f"\n      members_order: source\n      merge_init_into_class: {made_by_user}"
+            )
+    return "\n\n".join(blocks)
+
+
+def commands():
+    sections = []
+    for name, command in typer.main.get_command(build_app()).commands.items():
+        shown = [parameter for parameter in command.params if not parameter.hidden]
+        arguments = [p for p in shown if p.param_type_name == "argument"]
+        usage = [_spelling(p) if p.required else f"[{_spelling(p)}]" for p in arguments]
+        usage += ["[OPTIONS]"] * (len(arguments) < len(shown))
+        sections.append(f"## {name}\n\n```text\n{' '.join(['graphattn', name, *usage])}\n```")
+        sections.append(_as_markdown(command.help))
+        if shown:
+            rows = [f"| `{_spelling(p)}` | {_meaning(p)} |" for p in shown]
+            sections.append("\n".join(["| Argument or option | Meaning |", "|---|---|", *rows]))
+    return "\n\n".join(sections)
+
+
+def _spelling(parameter):
+    if parameter.param_type_name == "argument":
+        return parameter.metavar or parameter.name.upper() + "..." * (parameter.nargs != 1)
+    return " / ".join([*parameter.opts, *parameter.secondary_opts])
+
+
+def _meaning(parameter):
+    text = _as_markdown(parameter.help or "").replace("|", r"\|")
+    plain = parameter.default is None or parameter.default is False
+    return text if plain else f"{text} Default: `{parameter.default}`."
+
+
+def _as_markdown(text):
+    """Help text with flags as code, and nothing else taken for markup."""
+    parts = re.split(r"(`[^`]*`|(?<![\w-])--[a-z][\w-]*)", text)
+    return "".join(
+        f"`{part.strip('`')}`" if index % 2 else re.sub(r"([*\[$])", r"\\\1", html.escape(part))
+        for index, part in enumerate(parts)
+    )
+
+
+def gallery():
+    sections = []
+    for name, make in GALLERY.items():
+        pattern = make()
+        grid = {1: (256,), 2: (56, 56), 3: (8, 28, 28)}[pattern.ndim]
+        sections += [
+            f"## {name}",
+            inspect.getdoc(make).partition("\n\n")[0],
+            f"![The kernel and the tiling of {name}](pictures/{name}.svg)",
+            f"```python\n{source_to_copy(make)}```",
+            '??? note "Report"\n\n    ```text\n    '
+            + str(pattern.report(grid)).replace("\n", "\n    ")
+            + "\n    ```",
+        ]
+    return "\n\n".join(sections)
+
+
+def source_to_copy(make):
+    """A gallery function with no docstring and no internal names, checked to be still the same."""
+    source = re.sub(r'    """.*?"""\n+', "", inspect.getsource(make), count=1, flags=re.DOTALL)
+    source = re.sub(r'check_count\("\w+", (\w+)(, \d+)?\)', r"\1", source)
+    source = re.sub(r": (int \| None|int|Border) = ", "=", source).replace(" -> Pattern", "")
+    source = source.replace("InputError", "ValueError")
+    public = {name: getattr(graphattn.patterns, name) for name in graphattn.patterns.__all__}
+    exec(source, public)
+    assert public[make.__name__]() == make(), source
+    return source
+
+
+def transcript(*args):
+    """A command with what it prints on a narrow terminal without colour."""
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), mock.patch.dict(os.environ, COLUMNS="60"):
+        os.environ.pop("FORCE_COLOR", None)
+        build_app()(args, standalone_mode=False)
+    return f"```console\n$ graphattn {shlex.join(args)}\n{printed.getvalue()}```"

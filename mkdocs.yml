@@ -1,0 +1,96 @@
+site_name: graphattn
+site_description: Attention as a graph. Write a pattern in five lines, see it, train it.
+
+nav:
+  - Start: index.md
+  - Patterns and graphs:
+      - Attention is a graph: concepts.md
+      - Define your own kernel: kernels.md
+      - Gallery: gallery.md
+      - See a learned graph: explain.md
+  - Training:
+      - Train a model: training.md
+      - Your own data: data.md
+      - Several GPUs and machines: distributed.md
+      - The papers' recipes: recipes.md
+      - Compare: compare.md
+      - Pretrained models: pretrained.md
+      - Export: export.md
+  - Models and speed:
+      - The two models: models.md
+      - Evidence: evidence.md
+      - Back ends: backends.md
+      - Performance: performance.md
+      - Limits: limits.md
+  - Reference:
+      - Python API: api.md
+      - Commands: commands.md
+      - Run format: run-format.md
+      - Architecture: architecture.md
+
+exclude_docs: hooks/
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # web fonts would need a network
+  icon:
+    logo: material/graph-outline
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: blue grey
+      accent: deep orange
+      toggle: {icon: material/weather-night, name: Switch to dark mode}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: blue grey
+      accent: deep orange
+      toggle: {icon: material/weather-sunny, name: Switch to light mode}
+
+extra_css: [style.css]
+extra:
+  polyfills: [assets/iframe-worker.js]  # from hooks/offline.py; else the theme links to a CDN
+
+hooks:
+  - docs/hooks/equations.py
+  - docs/hooks/offline.py
+  - docs/hooks/pictures.py
+  - docs/hooks/reference.py
+
+plugins:
+  - search
+  - offline
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_section_style: list
+            heading_level: 3
+            line_length: 72
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_labels: false
+            show_overloads: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_symbol_type_heading: true
+
+markdown_extensions:
+  - admonition
+  - attr_list
+  - pymdownx.arithmatex: {generic: true}
+  - pymdownx.details
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc: {permalink: true, toc_depth: 3}
