@@ -62,6 +62,7 @@ hooks:
   - docs/hooks/offline.py
   - docs/hooks/pictures.py
   - docs/hooks/reference.py
+  - docs/hooks/wrapping.py
 
 plugins:
   - search

@@ -120,7 +120,7 @@ def _show_panels(panels: Sequence["Panel"], width: int) -> None:
 def _lines(panel: "Panel") -> list[Text]:
     from graphattn.patterns.panels import MARK_COLOURS, TILE_COLOURS
 
-    lines = [Text(panel.title.replace("×", "x"))]
+    lines = [Text(panel.title)]
     for marks, shades in zip(panel.marks.tolist(), panel.shade.tolist(), strict=True):
         lines.append(Text())
         for mark, shade in zip(marks, shades, strict=True):

@@ -109,7 +109,7 @@ def tiling_panels(pattern: Pattern, grid: Cell, most: Cell) -> list[Panel]:
     if pattern.ndim == 2:
         return [Panel(f"on {where} cells", art, owner, shade)]
     titles = [f"slice {depth} of {by(grid)}" for depth in range(shown[0])]
-    return [Panel(*parts) for parts in zip(titles, art, owner, shade, strict=True)]
+    return [Panel(title, art[i], owner[i], shade[i]) for i, title in enumerate(titles)]
 
 
 def _cell_by_cell(pattern: Pattern) -> bool:

@@ -63,7 +63,10 @@ def draw_pattern(pattern: Pattern, grid: Cell) -> Picture:
     tiling = tiling_panels(pattern, grid, _MOST_CELLS[pattern.ndim])
     if pattern.ndim == 2:
         room = 288 if max(grid) <= 48 else 576
-        return lay_out([_sized(kernels, 168, 24) + _sized(tiling, room, 16)], _WRAP_AT + room - 288)
+        return lay_out(
+            [_sized(kernels, 168 if len(kernels) == 1 else 96, 24) + _sized(tiling, room, 16)],
+            _WRAP_AT + room - 288,
+        )
     if pattern.ndim == 1:
         room = 384 if grid[0] <= 32 else 576
         return lay_out([_sized(kernels, room, 24), _sized(tiling, room, 16)], _WRAP_AT)

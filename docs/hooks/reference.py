@@ -14,6 +14,7 @@ import typer.main
 import graphattn
 import graphattn.patterns
 from graphattn.cli.app import build_app
+from graphattn.cli.pattern import DEFAULT_GRIDS
 from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.report import Report
 
@@ -38,6 +39,7 @@ def api(package):
         if inspect.isclass(value):
             public = inspect.getsource(value).partition(END_OF_PUBLIC_MEMBERS)[0]
             members = re.findall(r"^    def ([a-z]\w*)", public, re.MULTILINE)
+            members = [name for name in members if getattr(value, name).__doc__]
             made_by_user = value not in (graphattn.Graph, Report)
             blocks[-1] += (
                 f"\n    options:\n      members: [{', '.join(members)}]"
@@ -64,7 +66,7 @@ def commands():
 def _spelling(parameter):
     if parameter.param_type_name == "argument":
         return parameter.metavar or parameter.name.upper() + "..." * (parameter.nargs != 1)
-    return " / ".join([*parameter.opts, *parameter.secondary_opts])
+    return "`, `".join([*parameter.opts, *parameter.secondary_opts])
 
 
 def _meaning(parameter):
@@ -86,7 +88,7 @@ def gallery():
     sections = []
     for name, make in GALLERY.items():
         pattern = make()
-        grid = {1: (256,), 2: (56, 56), 3: (8, 28, 28)}[pattern.ndim]
+        grid = DEFAULT_GRIDS[pattern.ndim]
         sections += [
             f"## {name}",
             inspect.getdoc(make).partition("\n\n")[0],

@@ -53,8 +53,8 @@ def draw_explanation(
     pale = (125 + np.asarray(image.convert("L").convert("RGB")) // 2).astype(np.uint8)
     overlay.imshow(pale, extent=extent, interpolation="nearest")
     _draw_weights(overlay, found)
-    for axes in (strongest, overlay):
-        _frame_patches(axes, found)
+    _frame_patches(strongest, found, *map(range, found.weights.shape))
+    _frame_patches(overlay, found, *_close_up(found))
     _draw_matrix(adjacency, found)
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix.lower()[1:], bbox_inches="tight")
@@ -95,15 +95,26 @@ def _draw_weights(axes: Axes, found: Neighbours) -> None:
     axes.set_title(f"The weights of its {len(found.ranked()):,} neighbours", fontsize=11)
 
 
-def _frame_patches(axes: Axes, found: Neighbours) -> None:
-    rows, columns = found.weights.shape
+def _close_up(found: Neighbours) -> list[range]:
+    """The rows and columns around the neighbours, if they would be a speck on the whole grid."""
+    sizes = found.weights.shape
+    places = np.array([found.patch, *(neighbour[:2] for neighbour in found.ranked())])
+    side = int(np.ptp(places, axis=0).max()) + 5
+    if max(sizes) <= 20 or 2 * side > max(sizes):
+        return [range(size) for size in sizes]
+    starts = np.maximum(np.minimum(places.min(0) - 2, np.array(sizes) - side), 0).tolist()
+    return [range(size)[start : start + side] for start, size in zip(starts, sizes, strict=True)]
+
+
+def _frame_patches(axes: Axes, found: Neighbours, rows: range, columns: range) -> None:
     row, column = found.patch
     own = Rectangle((column, row), 1, 1, fill=False, color=_RED, linewidth=2, zorder=2.5)
     axes.add_patch(own)
-    for axis, size in ((axes.xaxis, columns), (axes.yaxis, rows)):
-        numbers = range(0, size, -(-size // 8))
+    for axis, span in ((axes.xaxis, columns), (axes.yaxis, rows)):
+        numbers = span[:: -(-len(span) // 8)]
         axis.set_ticks([number + 0.5 for number in numbers], [str(number) for number in numbers])
-    axes.set(xlim=(0, columns), ylim=(rows, 0), xlabel="column", ylabel="row")
+    axes.set(xlim=(columns.start, columns.stop), ylim=(rows.stop, rows.start))
+    axes.set(xlabel="column", ylabel="row")
 
 
 def _draw_matrix(axes: Axes, found: Neighbours) -> None:

@@ -11,7 +11,7 @@ from graphattn.cli import main
 from graphattn.models.store import ImageClassifier, save
 from graphattn.preprocessing import Preprocessing
 from graphattn.viz import neighbours
-from graphattn.viz.explanation import backdrop
+from graphattn.viz.explanation import _close_up, backdrop
 from graphattn.viz.neighbours import find_neighbours
 
 SIZE = (20, 28)
@@ -84,6 +84,14 @@ def test_a_large_matrix_is_drawn_in_blocks(monkeypatch):
     monkeypatch.setattr(neighbours, "MATRIX_SIDE", 40)
     blocks = np.fmax.reduce(whole.reshape(35, 4, 35, 4), axis=(1, 3))
     np.testing.assert_array_equal(find_neighbours(model, image).matrix, blocks)
+
+
+@pytest.mark.parametrize("patch", [(0, 0), (11, 17), (23, 29)])
+def test_a_close_up_of_a_fine_grid_holds_every_neighbour(patch):
+    found = find_neighbours(untrained("pat_nano"), torch.randn(1, 3, 48, 60), patch=patch)
+    rows, columns = _close_up(found)
+    assert len(rows) == len(columns) <= 10
+    assert all(row in rows and column in columns for row, column, _ in found.ranked())
 
 
 def test_a_model_without_graphs_is_refused():
