@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from graphattn.graphs.builders import KNN, TopK, register_builder
     from graphattn.graphs.graph import Graph
+    from graphattn.interop.convert import convert
     from graphattn.layers.attention import GraphAttention
     from graphattn.models import create_model
     from graphattn.models.store import load
@@ -21,6 +22,7 @@ __all__ = [
     "Operator",
     "TopK",
     "attention",
+    "convert",
     "create_model",
     "load",
     "register_builder",
@@ -37,6 +39,7 @@ _HOMES = {
     "Operator": "operators",
     "TopK": "graphs.builders",
     "attention": "operators.primitives",
+    "convert": "interop.convert",
     "create_model": "models",
     "load": "models.store",
     "register_builder": "graphs.builders",

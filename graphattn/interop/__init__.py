@@ -1,0 +1,1 @@
+"""Meeting other libraries: pretrained ViTs on our graphs, our models in timm and in ONNX."""

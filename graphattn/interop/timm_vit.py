@@ -1,0 +1,88 @@
+"""Converting timm's ViTs. Their own code runs, but for its one call of ordinary attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from timm.layers import Attention, AttentionRope
+from timm.models.eva import Eva, EvaAttention
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from graphattn.errors import InputError
+from graphattn.interop.route import Route
+
+
+class _Diversion(TorchFunctionMode):
+    def __init__(self, route: Route) -> None:
+        super().__init__()
+        self.route, self.taken = route, False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.scaled_dot_product_attention:
+            func, self.taken = self.route.attend, True
+        return func(*args, **(kwargs or {}))
+
+
+class _Rerouted(nn.Module):
+    route: Route
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with _Diversion(self.route) as diversion:
+            out = super().forward(*args, **kwargs)
+        if not diversion.taken:
+            raise InputError("a converted timm layer needs fused_attn = True to run on its graph")
+        return out
+
+    def extra_repr(self) -> str:
+        return f"graph={self.route.builder!r}"
+
+
+class AttentionOnGraph(_Rerouted, Attention):  # type: ignore[misc]
+    pass
+
+
+class AttentionRopeOnGraph(_Rerouted, AttentionRope):  # type: ignore[misc]
+    pass
+
+
+class EvaAttentionOnGraph(_Rerouted, EvaAttention):  # type: ignore[misc]
+    pass
+
+
+_REROUTED: dict[type, type] = {
+    known: rerouted
+    for rerouted in (AttentionOnGraph, AttentionRopeOnGraph, EvaAttentionOnGraph)
+    for known in (rerouted, rerouted.__bases__[1])
+}
+
+
+def is_vit(module: nn.Module) -> bool:
+    return isinstance(module, VisionTransformer | Eva)
+
+
+def attention_layers(vit: Any) -> list[nn.Module]:
+    name = type(vit).__name__
+    if getattr(vit.patch_drop, "prob", 0):
+        raise InputError(
+            f"cannot convert a {name} that drops patches, as the rest form no grid; "
+            "create it with patch_drop_rate=0"
+        )
+    for block in vit.blocks:
+        if type(layer := getattr(block, "attn", block)) not in _REROUTED:
+            raise InputError(f"cannot convert a {name} built from {type(layer).__name__}")
+    return [block.attn for block in vit.blocks]
+
+
+def patch_projection(vit: Any) -> nn.Module:
+    if not isinstance(projection := getattr(vit.patch_embed, "proj", None), nn.Conv2d):
+        kind = type(vit.patch_embed).__name__
+        raise InputError(f"cannot convert a {type(vit).__name__} with this {kind}: it has no grid")
+    return projection
+
+
+def reroute(layer: Any, route: Route) -> None:
+    layer.__class__, layer.route, layer.fused_attn = _REROUTED[type(layer)], route, True
