@@ -79,7 +79,9 @@ def command(
                     compare.load_comparison(config, words, changes), output, **how
                 )
     except Stopped as stop:
-        tell(f"{stop}\nContinue with:\n  graphattn compare --resume {quoted(stop.folder)}")
+        again = quoted(stop.folder) + (f" --jobs {jobs}" if jobs > 1 else "")
+        again += {None: "", True: " --measure", False: " --no-measure"}[measure]
+        tell(f"{stop}\nContinue with:\n  graphattn compare --resume {again}")
         raise typer.Exit(128 + stop.signal if stop.signal else 1) from None
     show(f"{summary.title}\n")
     show_table(*table(summary))

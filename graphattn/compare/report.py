@@ -22,9 +22,9 @@ def table(summary: Summary) -> tuple[list[str], list[list[str]], str]:
         ("Verdict", "<", [row.verdict for row in rows]),
         ("Parameters", ">", [f"{row.parameters:,}" for row in rows]),
         ("MMAC", ">", [_number(row.macs and row.macs / 1e6, ",.1f") for row in rows]),
-        ("Train img/s", ">", [_number(row.cost and row.cost.training, ",.0f") for row in rows]),
-        ("Infer img/s", ">", [_number(row.cost and row.cost.inference, ",.0f") for row in rows]),
-        ("Peak MB", ">", [_number(row.cost and row.cost.memory / 1e6, ",.1f") for row in rows]),
+        ("Train img/s", ">", [_number(_cost(row, "training"), ",.0f") for row in rows]),
+        ("Infer img/s", ">", [_number(_cost(row, "inference"), ",.0f") for row in rows]),
+        ("Peak MB", ">", [_number(_cost(row, "memory", 1e6), ",.1f") for row in rows]),
     ]
     header, align, cells = zip(*(column for column in columns if any(column[2])), strict=True)
     return list(header), [list(line) for line in zip(*cells, strict=True)], "".join(align)
@@ -49,8 +49,8 @@ def as_csv(summary: Summary) -> str:
             "verdict": row.verdict,
             "parameters": row.parameters,
             "multiply_adds": row.macs,
-            "train_images_per_second": _number(row.cost and row.cost.training, ".1f"),
-            "inference_images_per_second": _number(row.cost and row.cost.inference, ".1f"),
+            "train_images_per_second": _number(_cost(row, "training"), ".1f"),
+            "inference_images_per_second": _number(_cost(row, "inference"), ".1f"),
             "peak_memory_bytes": row.cost and row.cost.memory,
         }
         | {
@@ -81,7 +81,7 @@ def write_reports(summary: Summary) -> None:
             row.mean,
             row.spread,
             row.verdict,
-            row.cost and row.cost.training,
+            _cost(row, "training"),
         )
         for row in summary.rows
     ]
@@ -90,6 +90,10 @@ def write_reports(summary: Summary) -> None:
 
 def _accuracy(row: Row) -> str:
     return _number(row.mean, ".2f") + ("" if row.spread is None else f" ± {row.spread:.2f}")
+
+
+def _cost(row: Row, figure: str, unit: float = 1) -> float | None:
+    return None if row.cost is None else float(getattr(row.cost, figure)) / unit
 
 
 def _number(value: float | None, style: str) -> str:

@@ -1,6 +1,7 @@
 """A comparison's accuracies, seed by seed, beside its speeds."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from graphattn.files import write_atomically
-from graphattn.viz.confusion import _legible
+from graphattn.viz.confusion import LONGEST_NAME, _legible
 
 STYLES = {  # by verdict
     "baseline": ("black", "s"),
@@ -35,7 +36,9 @@ class Point(NamedTuple):
 def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
     """Draw a PNG with a line for each variant. The first one's spread is a band behind them all."""
     timed = any(point.speed for point in points)
-    figure = Figure(figsize=(9, 1.7 + 0.32 * len(points)), dpi=120, layout="constrained")
+    labels = [_label(point.name, f"variant {n}") for n, point in enumerate(points, 1)]
+    pitch = max(0.32, *(0.08 + 0.17 * len(lines) for lines, _ in labels))
+    figure = Figure(figsize=(9, 1.7 + pitch * len(points)), dpi=120, layout="constrained")
     ratios = (5, 2)[: 1 + timed]
     panels = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
     _draw_accuracy(panels[0], points)
@@ -47,11 +50,12 @@ def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
 
-    names, families = _legible([point.name for point in points], list(range(1, len(points) + 1)))
-    text: dict[str, Any] = {"parse_math": False, "family": families}
-    panels[0].set_yticks(range(len(points)), names, **text)
+    heading, fonts = _label(title, "Comparison", most_lines=4)
+    fonts += [family for _, families in labels for family in families]
+    text: dict[str, Any] = {"parse_math": False, "family": list(dict.fromkeys(fonts))}
+    panels[0].set_yticks(range(len(points)), ["\n".join(lines) for lines, _ in labels], **text)
     panels[0].set_ylim(len(points) - 0.5, -0.5)
-    figure.suptitle(title, **text)
+    figure.suptitle(title if len(title) <= 96 and heading[1:] else " ".join(heading), **text)
     keys = []
     for verdict in dict.fromkeys(point.verdict for point in points):
         colour, marker = STYLES.get(verdict, OTHER)
@@ -60,6 +64,13 @@ def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     write_atomically(path, picture.getvalue())
+
+
+def _label(text: str, stand_in: str, most_lines: int = 3) -> tuple[list[str], list[str]]:
+    """`text` in lines, or `stand_in` if no font can draw it, and the fonts to use."""
+    lines = textwrap.wrap(text, LONGEST_NAME, max_lines=most_lines, placeholder="…")
+    drawn, families = _legible(lines, [0] * len(lines))
+    return lines if drawn == lines and text.isprintable() else [stand_in], families
 
 
 def _draw_accuracy(axes: Axes, points: Sequence[Point]) -> None:
