@@ -54,7 +54,7 @@ def share_of_step(data: str) -> None:
 
 
 def peak_memory(count: int) -> float:
-    """MB at the peak of one whole epoch over `count` JPEG files, with a model of next to no size."""
+    """MB at the peak of a whole epoch over `count` JPEG files, with a very small model."""
     with tempfile.TemporaryDirectory() as folder:
         for label in range(100):
             content = io.BytesIO()

@@ -20,10 +20,9 @@ def make_optimizer(model: Any, config: Config) -> AdamW:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             groups[parameter.ndim <= 1 or name in exempt]["params"].append(parameter)
-    try:
-        return AdamW(groups, config.lr, config.betas, fused=True)
-    except RuntimeError:  # torch 2.3 fuses on CUDA only
-        return AdamW(groups, config.lr, config.betas, foreach=True)
+    device = next(model.parameters()).device.type
+    fused = device == "cuda" or (device == "cpu" and torch.__version__ >= "2.4")
+    return AdamW(groups, config.lr, config.betas, fused=fused, foreach=not fused)
 
 
 def learning_rate(config: Config, step: int, steps: int) -> float:

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,6 +109,9 @@ def join_world(device: str) -> Iterator[World]:
     try:
         yield World(chosen, dist.get_rank(), dist.get_world_size())
     finally:
+        gc.collect()
+        # torch 2.3 holds the GIL while it joins gloo's threads, which need it to free the last
+        # tensors they sent. Let them finish; a barrier would hang if a peer has failed.
+        time.sleep(0.25)
         if ours:
-            gc.collect()
             dist.destroy_process_group()

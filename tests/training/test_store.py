@@ -38,7 +38,8 @@ def test_damage_is_noticed(trained, tmp_path, damage):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    save_file({}, tmp_path / MODEL_FILE, {"graphattn": json.dumps({"format": archive.FORMAT + 1})})
+    header = json.dumps({"format": archive.FORMAT + 1})
+    save_file({"weight": torch.ones(1)}, tmp_path / MODEL_FILE, {"graphattn": header})
     with pytest.raises(InputError, match=r"has format 2.*upgrade"):
         load(tmp_path)
 

@@ -1,5 +1,6 @@
 import functools
 import math
+import sys
 import tomllib
 
 import numpy as np
@@ -89,6 +90,7 @@ def test_an_epoch_shows_every_image_once_on_some_process(data):
 
 @pytest.mark.parametrize("changes", [{"parts": 3}, {"grad_checkpointing": True}, {"compile": True}])
 def test_ways_to_save_memory_or_time_keep_the_gradients(trained, data, monkeypatch, changes):
+    monkeypatch.setenv("CXX", sys.executable)  # the eager back end needs no compiler
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     plain, _ = gradients(trained, data)
     changed, learner = gradients(trained, data, **changes)
