@@ -90,7 +90,7 @@ class GHA(Classifier):
 
     def embed(self, images: Tensor) -> Tensor:
         """The tokens that enter the first block."""
-        self._check_images(images, self.norm.weight)
+        self._check_images(images, self.position.table)
         self._checked_grid(images.shape[2:])
         tokens: Tensor = self.position(self.tokenizer(images))
         return tokens
