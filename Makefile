@@ -27,3 +27,4 @@ $(BIN)/python:
 	touch $@ .venv/.installed
 
 include mk/docs.mk
+include mk/gpu.mk

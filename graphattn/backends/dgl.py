@@ -34,8 +34,8 @@ def refusal(call: Call) -> str | None:
     if call.v.is_cuda and not has_cuda():
         return (
             f"the tensors are on {call.v.device} but this DGL is built for the CPU only. Install "
-            "conda-forge's CUDA build with the torch it needs: "
-            '`conda install -c conda-forge "dgl=*=cuda*" pytorch=2.3.1`'
+            "conda-forge's CUDA 12 build of DGL 2.3.0 with torch 2.3.1: in graphattn's source, "
+            '`scripts/install_dgl_cuda.sh FOLDER` makes that environment. Or use backend="torch"'
         )
     return None
 
