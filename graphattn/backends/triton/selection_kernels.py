@@ -21,7 +21,7 @@ _LOWEST = tl.constexpr(-(2**31))
 
 
 class Layout(NamedTuple):
-    """The graph as contiguous tensors. Without calibration, `shift` and `gain` are never read."""
+    """The graph as contiguous tensors. `shift` and `gain` are padded, or else never read."""
 
     heads: int
     nodes: int
@@ -48,12 +48,20 @@ def own_block(graph: Layout, first: tl.tensor, plan: tl.constexpr) -> Block:
 
 
 @step
-def pair_places(
-    graph: Layout, matrix: tl.tensor, rows: Block, columns: Block
-) -> "tuple[tl.tensor, ...]":
-    """Offsets in the `matrix`-th of contiguous nodes×nodes matrices, and which are inside it."""
-    places = (matrix * graph.nodes + rows.nodes[:, None]) * graph.nodes + columns.nodes[None, :]
-    return places, rows.live[:, None] & columns.live[None, :]
+def pairs(
+    matrices: tl.tensor, which: tl.tensor, rows: Block, columns: Block, plan: tl.constexpr
+) -> tl.tensor:
+    """Pointers to a block of one of several nodes×nodes matrices, padded to whole blocks.
+
+    `which` is 64 bits wide. Inside one matrix, 32 are enough for the most nodes that Top-k takes.
+    """
+    corner = (
+        matrices
+        + which * plan.width * plan.width
+        + rows.index * plan.width * SIDE
+        + columns.index * SIDE
+    )
+    return corner + (tl.arange(0, SIDE)[:, None] * plan.width + tl.arange(0, SIDE)[None, :])
 
 
 @kernel("first")
@@ -63,8 +71,8 @@ def score(
     """`qᵢ·kⱼ`, unscaled. The grid's second axis runs over the blocks of columns."""
     rows = own_block(graph, first, plan)
     columns = block_of(graph, rows.plane, tl.program_id(1))
-    places, inside = pair_places(graph, rows.plane - first, rows, columns)
-    tl.store(scores + places, products(q, rows, k, columns, plan.key_chunks, plan), inside)
+    block = products(q, rows, k, columns, plan.key_chunks, plan)
+    tl.store(pairs(scores, rows.plane - first, rows, columns, plan), block)
 
 
 @step
@@ -102,8 +110,9 @@ def select(
     rows = tl.program_id(1) * plan.whole_rows + tl.arange(0, plan.whole_rows)
     columns = tl.arange(0, plan.words * SIDE)
     live, inside = rows < graph.nodes, (columns < graph.nodes)[None, :]
-    starts = scores + (local * graph.nodes + rows) * graph.nodes
-    values = tl.load(starts[:, None] + columns[None, :], live[:, None] & inside, other=0.0)
+    starts = scores + (local * plan.width + rows) * plan.width
+    written = live[:, None] & (columns < plan.width)[None, :]
+    values = tl.load(starts[:, None] + columns[None, :], written, other=0.0)
 
     logits = tl.where(inside, values, NOTHING)
     peak = tl.max(logits, 1)

@@ -1,8 +1,8 @@
 """Pattern + `dot`: a program gathers a block of a tile's cells by the group's index tables.
 
-`plan` is a `tiles.TilePlan`. `bias` is contiguous
-`(heads, variants, update cells, sensor cells)`, `mask` is `(batch, nodes)`, and either may be
-None. `notes` is `(batch, heads, 2, nodes)`.
+`plan` is a `tiles.TilePlan`. `bias` is `(heads, variants, update cells, sensor cells)`, padded to
+whole blocks, `mask` is `(batch, nodes)`, and either may be None. `notes` is
+`(batch, heads, 2, nodes)`.
 """
 
 from typing import NamedTuple
@@ -45,10 +45,10 @@ def _split(number: tl.tensor, count: tl.tensor) -> "tuple[tl.tensor, ...]":
 @step
 def _cells(
     table: tl.tensor, tile: tl.tensor, count: tl.tensor, block: tl.tensor, size: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """A block of a kernel's cells, and their nodes in this tile: −1 where there is none."""
+) -> tl.tensor:
+    """The nodes of a block of this tile's cells: −1 where there is none."""
     cells = block * size + tl.arange(0, size)
-    return cells, tl.load(table + tile * count + cells, cells < count, other=-1)
+    return tl.load(table + tile * count + cells, cells < count, other=-1)
 
 
 @step
@@ -70,12 +70,14 @@ def _bias_places(
     group: Tables,
     tile: tl.tensor,
     head: tl.tensor,
-    update_cells: tl.tensor,
-    sensor_cells: tl.tensor,
-) -> "tuple[tl.tensor, ...]":
+    row_block: tl.tensor,
+    column_block: tl.tensor,
+    plan: tl.constexpr,
+) -> tl.tensor:
     table = head * group.variants + tl.load(group.variant + tile) % group.variants
-    places = (table * group.updates + update_cells[:, None]) * group.sensors + sensor_cells[None, :]
-    return places, (update_cells < group.updates)[:, None] & (sensor_cells < group.sensors)[None, :]
+    rows = (table * plan.row_blocks + row_block) * plan.rows + tl.arange(0, plan.rows)
+    starts = (rows * plan.column_blocks + column_block) * plan.columns
+    return starts[:, None] + tl.arange(0, plan.columns)[None, :]
 
 
 @kernel("heads", "nodes", "tiles")
@@ -99,17 +101,16 @@ def forward(
     rest, row_block = _split(rest, plan.row_blocks)
     rest, tile = _split(rest, tiles)
     sample, chunk = rest.to(tl.int64), tl.program_id(1)
-    update_cells, updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
+    updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
     rows = _unpadded(sample, head, updates, updates >= 0, mask, nodes)
 
     peak, total, mixed = start_softmax(plan.rows, plan)
     for block in range(plan.column_blocks):
-        sensor_cells, sensors = _cells(group.sensor, tile, group.sensors, block, plan.columns)
+        sensors = _cells(group.sensor, tile, group.sensors, block, plan.columns)
         columns = _unpadded(sample, head, sensors, sensors >= 0, mask, nodes)
         logits = products(q, rows, k, columns, plan.key_chunks, plan) * scale
         if bias is not None:
-            places, inside = _bias_places(group, tile, head, update_cells, sensor_cells)
-            logits += tl.load(bias + places, inside, other=0.0)
+            logits += tl.load(bias + _bias_places(group, tile, head, row_block, block, plan))
         logits = tl.where(rows.live[:, None] & columns.live[None, :], logits, NOTHING)
         peak, total, mixed = extend_softmax(peak, total, mixed, logits, v, columns, chunk, plan)
 
@@ -149,11 +150,11 @@ def backward(
     rest, column_block = _split(rest, plan.column_blocks)
     rest, row_block = _split(rest, plan.row_blocks)
     run, tile = _split(rest, tiles)
-    update_cells, updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
-    sensor_cells, sensors = _cells(group.sensor, tile, group.sensors, column_block, plan.columns)
+    updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
+    sensors = _cells(group.sensor, tile, group.sensors, column_block, plan.columns)
     if bias is not None:
-        places, inside = _bias_places(group, tile, head, update_cells, sensor_cells)
-        own_bias = tl.load(bias + places, inside, other=0.0)
+        places = _bias_places(group, tile, head, row_block, column_block, plan)
+        own_bias = tl.load(bias + places)
     d_own_bias = tl.full((plan.rows, plan.columns), 0.0, tl.float32)
 
     for place in range(plan.samples):
@@ -187,4 +188,4 @@ def backward(
                 add(dq, rows, chunk, d_rows, plan)
 
     if bias is not None:
-        tl.atomic_add(d_bias + places, d_own_bias, inside, sem="relaxed")
+        tl.atomic_add(d_bias + places, d_own_bias, sem="relaxed")

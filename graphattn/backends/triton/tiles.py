@@ -16,8 +16,10 @@ from graphattn.backends.triton.launch import (
     features,
     launch,
     new_sums,
+    padded,
     plan_fields,
     power_of_two,
+    trimmed,
 )
 from graphattn.backends.triton.tile_kernels import Tables
 from graphattn.graphs.tables import Group
@@ -54,15 +56,16 @@ def forward(
     batch, heads, nodes, key_dim = q.shape
     out, (notes,) = new_features(v), new_notes(v)
     inputs, mask = [features(x) for x in (q, k, v)], _full_mask(mask, batch)
-    for group, bias in zip_longest(groups, [bias.contiguous() for bias in biases]):
+    for group, bias in zip_longest(groups, biases):
         plan, tiles = _plan(q, v, group, samples=1), len(group.update)
+        bias = None if bias is None else _padded(bias, plan)
         launch(
             kernels.forward,
             (batch * tiles * plan.row_blocks * heads, plan.value_chunks),
             v.device,
             *(*inputs, bias, mask, _tables(group, bias), features(out), notes),
             *(heads, nodes, tiles, key_dim**-0.5, plan),
-            warps=_warps(plan),
+            warps=_warps(plan, v),
         )
     return [out, notes]
 
@@ -83,11 +86,12 @@ def backward(
     samples = min(power_of_two(batch), _MOST_SAMPLES)
     plans = [_plan(q, v, group, samples) for group in groups]
     dq = new_features(q) if all(plan.column_blocks == 1 for plan in plans) else new_sums(q)
-    sums, d_biases = [dq, new_sums(k), new_sums(v)], [x.new_zeros(x.shape) for x in biases]
+    sums = [dq, new_sums(k), new_sums(v)]
     inputs, mask = [features(x) for x in (q, k, v)], _full_mask(mask, batch)
     results = [features(out), notes.contiguous(), *map(features, (d_out, *sums))]
-    biases = [bias.contiguous() for bias in biases]
-    for group, plan, bias, d_bias in zip_longest(groups, plans, biases, d_biases):
+    tables = list(map(_padded, biases, plans))
+    d_tables = [table.new_zeros(table.shape) for table in tables]
+    for group, plan, bias, d_bias in zip_longest(groups, plans, tables, d_tables):
         tiles = len(group.update)
         launch(
             kernels.backward,
@@ -95,9 +99,9 @@ def backward(
             v.device,
             *(*inputs, bias, mask, _tables(group, bias), *results, d_bias),
             *(batch, heads, nodes, tiles, key_dim**-0.5, plan),
-            warps=_warps(plan),
+            warps=_warps(plan, v),
         )
-    return [*(x.to(v.dtype) for x in sums), *d_biases]
+    return [*(x.to(v.dtype) for x in sums), *map(trimmed, d_tables, biases)]
 
 
 def _plan(q: Tensor, v: Tensor, group: Group, samples: int) -> TilePlan:
@@ -108,9 +112,14 @@ def _plan(q: Tensor, v: Tensor, group: Group, samples: int) -> TilePlan:
     return TilePlan(*plan_fields(q, v), rows, columns, *counts, samples)
 
 
-def _warps(plan: TilePlan) -> int:
+def _padded(bias: Tensor, plan: TilePlan) -> Tensor:
+    return padded(bias, plan.row_blocks * plan.rows, plan.column_blocks * plan.columns)
+
+
+def _warps(plan: TilePlan, v: Tensor) -> int:
+    """A warp for every 2 KiB of the largest block. More would repeat one another's work."""
     largest = max(plan.rows * plan.columns, plan.rows * plan.chunk, plan.columns * plan.chunk)
-    return min(max(largest // 512, 1), 4)
+    return min(max(largest * v.element_size() // 2048, 1), 4)
 
 
 def _tables(group: Group, bias: Tensor | None) -> Tables:

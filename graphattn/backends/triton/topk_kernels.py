@@ -13,7 +13,7 @@ from graphattn.backends.triton.selection_kernels import (
     Layout,
     block_of,
     own_block,
-    pair_places,
+    pairs,
 )
 from graphattn.backends.triton.steps import (
     NOTHING,
@@ -125,9 +125,8 @@ def _calibrated(
     """`A + A_I` and `A_w`."""
     gain = tl.full((SIDE, SIDE), 1.0, tl.float32)
     if plan.calibrated:
-        places, inside = pair_places(graph, 0, rows, columns)
-        marks += tl.load(graph.shift + places, inside, other=0.0)
-        gain = tl.load(graph.gain + places, inside, other=1.0)
+        marks += tl.load(pairs(graph.shift, 0, rows, columns, plan))
+        gain = tl.load(pairs(graph.gain, 0, rows, columns, plan))
     return marks, gain
 
 
@@ -221,33 +220,19 @@ def edges_backward(
 
         d_weights = tl.where(weights < _MIN_WEIGHT, 0.0, d_logits / weights)
         if plan.calibrated:
-            places, inside = pair_places(graph, 0, rows, columns)
-            tl.atomic_add(sums.shift + places, d_weights * gain, inside & leads, sem="relaxed")
-            tl.atomic_add(sums.gain + places, d_weights * shifted, inside & leads, sem="relaxed")
+            d_shift, d_gain = d_weights * gain, d_weights * shifted
+            tl.atomic_add(pairs(sums.shift, 0, rows, columns, plan), d_shift, leads, sem="relaxed")
+            tl.atomic_add(pairs(sums.gain, 0, rows, columns, plan), d_gain, leads, sem="relaxed")
         if not plan.binary:
             d_log_marks = d_weights * gain * marks
             own = d_log_marks * own_share
-            _hand_on(sums.own, sums.rows, graph, local, rows, columns, own, leads)
+            tl.store(pairs(sums.own, local, rows, columns, plan), own, leads)
+            _add_per_node(sums.rows, 1, 0, graph, rows, tl.sum(own, 1), leads)
             if plan.mirrored:
-                mirror = tl.trans(d_log_marks - own)
-                _hand_on(sums.mirror, sums.rows, graph, local, columns, rows, mirror, leads)
+                mirror = d_log_marks - own
+                tl.store(pairs(sums.mirror, local, columns, rows, plan), tl.trans(mirror), leads)
+                _add_per_node(sums.rows, 1, 0, graph, columns, tl.sum(mirror, 0), leads)
     store(dv, columns, chunk, d_values, plan)
-
-
-@step
-def _hand_on(
-    matrices: tl.tensor,
-    row_sums: tl.tensor,
-    graph: Layout,
-    local: tl.tensor,
-    rows: Block,
-    columns: Block,
-    d_log_marks: tl.tensor,
-    wanted: tl.tensor,
-) -> None:
-    places, inside = pair_places(graph, local, rows, columns)
-    tl.store(matrices + places, d_log_marks, inside & wanted)
-    _add_per_node(row_sums, 1, 0, graph, rows, tl.sum(d_log_marks, 1), wanted)
 
 
 @step
@@ -263,13 +248,12 @@ def _d_scores(
     plan: tl.constexpr,
 ) -> tl.tensor:
     """A score moves its own entry of `log A`, and through the softmax's total its whole row."""
-    places, inside = pair_places(graph, local, rows, columns)
-    d_log_marks = tl.load(sums.own + places, inside, other=0.0)
+    d_log_marks = tl.load(pairs(sums.own, local, rows, columns, plan))
     if plan.mirrored:
-        d_log_marks += tl.load(sums.mirror + places, inside, other=0.0)
+        d_log_marks += tl.load(pairs(sums.mirror, local, rows, columns, plan))
     row_sum = tl.load(_per_node(sums.rows, 1, 0, graph, rows), rows.live, other=0.0)
     attention = _attention(q, k, graph, rows, columns, scale, plan)
-    return tl.where(inside, d_log_marks - attention * row_sum[:, None], 0.0)
+    return tl.where(columns.live[None, :], d_log_marks - attention * row_sum[:, None], 0.0)
 
 
 @kernel("first")
