@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 INTERPRETED = not isinstance(triton.language.sum, triton.JITFunction)
 
+STAGES = 1
+"""No prefetching: the loops are short, and shared memory stays small at any head size."""
 _SMALLEST_BLOCK = 16  # of a tensor-core product
 _LARGEST_BLOCK = 64
 
@@ -104,4 +106,4 @@ def launch(
     # Triton launches on the current device, wherever the tensors are. Its interpreter computes
     # with NumPy, which warns of the infinities that masked lanes hold.
     with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-        program[grid](*args, num_warps=warps, num_stages=1)
+        program[grid](*args, num_warps=warps, num_stages=STAGES)

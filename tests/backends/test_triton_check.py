@@ -1,0 +1,193 @@
+"""The first-use check and `auto`. Without a GPU, the interpreter and fake tensors stand in."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+import graphattn as ga
+from graphattn.backends import dispatch, fused, triton
+from graphattn.backends.call import Additive, Call, Dot
+from graphattn.backends.triton import cases, check
+
+pytest.importorskip("triton", minversion="3.6")
+pytestmark = pytest.mark.skipif(bool(fused.torch_problem()), reason=str(fused.torch_problem()))
+
+
+@pytest.fixture(autouse=True)
+def _unchecked(monkeypatch, device):
+    monkeypatch.setattr(check, "_outcomes", {})
+    if device.type == "cpu":
+        monkeypatch.setattr(cases, "BATCH", 1)
+        monkeypatch.setattr(cases, "HEADS", 1)
+
+
+@pytest.fixture
+def ops(device):
+    # Unlike `skip_unless_available`, this does not skip where the check fails.
+    if reason := triton._device_problem(device):
+        pytest.skip(reason)
+    from graphattn.backends.triton import ops
+
+    return ops
+
+
+def call_on(path, device):
+    x = torch.zeros(1, 1, 6, 16, device=device)
+    if path == "topk":
+        graph = ga.TopK(2, calibrate=(6,)).to(device)(x, x)
+        return Call(graph, x, Additive(x[..., 0], x[..., 0]))
+    graph = ga.Graph.from_pattern("octagon", (2, 3))
+    biases = graph.group_biases(x.new_zeros(1, 12, 24), heads=1)
+    return Call(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, biases))
+
+
+@pytest.mark.parametrize("dtype", fused.DTYPES)
+@pytest.mark.parametrize("path", ["pattern", "topk"])
+def test_the_kernels_pass(ops, device, path, dtype):
+    assert check.problem(call_on(path, device), dtype) is None
+
+
+def test_it_runs_once_and_leaves_the_random_state_alone(ops, device, monkeypatch):
+    runs, run = [], ops.run
+    monkeypatch.setattr(ops, "run", lambda *args: runs.append(args) or run(*args))
+
+    def state():
+        on_gpus = torch.cuda.get_rng_state_all() if device.type == "cuda" else []
+        return random.getstate(), [x.tolist() for x in (torch.get_rng_state(), *on_gpus)]
+
+    call, before = call_on("topk", device), state()
+    assert [check.problem(call, torch.float32) for _ in range(2)] == [None, None]
+    assert len(runs) == 1
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        torch.inference_mode,
+        FakeTensorMode,
+        lambda: torch.autocast("cpu"),
+        lambda: torch.device("meta"),
+    ],
+)
+def test_it_does_not_feel_the_callers_mode(ops, device, mode):
+    call = call_on("topk", device)
+    with mode():
+        assert check.problem(call, torch.float32) is None
+
+
+def test_it_does_not_disturb_checkpointing_or_compiling(ops, device):
+    call, x = call_on("topk", device), torch.ones(1, requires_grad=True)
+
+    def block(x, dtype):
+        assert check.problem(call, dtype) is None
+        return x * x
+
+    checkpoint(block, x, torch.float32, use_reentrant=False).backward()
+    torch.compile(block, backend="eager", fullgraph=True)(x, torch.float16).backward()
+    assert x.grad == 4
+    assert len(check._outcomes) == 2
+
+
+def wrong_output(out):
+    return out.roll(1, 2)
+
+
+def wrong_gradient(out):
+    return 1.05 * out - 0.05 * out.detach()
+
+
+def not_a_number(out):
+    return out * torch.nan
+
+
+def no_compiler(out):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (wrong_output, "differs from torch"),
+        (wrong_gradient, "differs from torch"),
+        (not_a_number, "differs .*error nan"),
+        (no_compiler, "fails to run .*C compiler"),
+    ],
+)
+def test_a_faulty_kernel_is_caught_and_reported_once(
+    ops, device, monkeypatch, recwarn, fault, said
+):
+    run, call = ops.run, call_on("topk", device)
+    monkeypatch.setattr(ops, "run", lambda *args: fault(run(*args)))
+    with pytest.warns(RuntimeWarning, match=f"Top-k .* {said}.*uses torch instead"):
+        reason = check.problem(call, torch.float32)
+    assert check.problem(call, torch.float32) == reason is not None
+    assert not [warning for warning in recwarn if "Triton" in str(warning.message)]
+
+
+@contextlib.contextmanager
+def pretend_gpu(monkeypatch, fault=None, capability=(9, 0), capturing=False):
+    """Fake CUDA tensors, on a GPU whose check comes out as `fault`."""
+    with FakeTensorMode(allow_non_fake_inputs=True), monkeypatch.context() as patch:
+        x = torch.empty(1, 1, 6, 16, device="cuda:0")
+        patch.setattr(check, "_fault", lambda *args: fault)
+        for name, value in {
+            "is_available": True,
+            "current_device": 0,
+            "get_device_capability": capability,
+            "get_device_name": "a test GPU",
+            "is_current_stream_capturing": capturing,
+        }.items():
+            patch.setattr(torch.cuda, name, lambda *args, value=value: value)
+        yield Call(ga.Graph.from_pattern("octagon", (2, 3)), x, Dot(x, x, None))
+
+
+def test_auto_takes_kernels_that_pass(monkeypatch):
+    with pretend_gpu(monkeypatch) as call:
+        assert dispatch.choose(call, "auto") == "triton"
+        assert dispatch.choose(call._replace(graph=ga.Graph.full(6)), "auto") == "torch"
+        assert triton.status().startswith("works on a test GPU")
+
+
+def test_auto_says_why_it_passes_over_kernels_that_fail(monkeypatch):
+    with pretend_gpu(monkeypatch, fault="differs from torch") as call:
+        with pytest.warns(RuntimeWarning, match="pattern . dot .* differs from torch"):
+            assert dispatch.choose(call, "auto") == "torch"
+        with pytest.raises(ValueError, match="differs from torch"):
+            dispatch.choose(call, "triton")
+        with pytest.warns(RuntimeWarning):
+            status = triton.status()
+    assert status.startswith("failed its check on a test GPU")
+    assert "\n" not in status
+
+
+@pytest.mark.parametrize(
+    ("gpu", "said"),
+    [({"capability": (7, 5)}, "8.0 or newer, got 7.5"), ({"capturing": True}, "warm up")],
+)
+def test_where_the_check_cannot_run(monkeypatch, gpu, said):
+    with pretend_gpu(monkeypatch, **gpu) as call:
+        assert dispatch.choose(call, "auto") == "torch"
+        with pytest.raises(ValueError, match=said):
+            dispatch.choose(call, "triton")
+    assert not check._outcomes
+
+
+def test_cpu_tensors_need_the_interpreter_and_auto_never_takes_it(monkeypatch):
+    call = call_on("pattern", "cpu")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert dispatch.choose(call, "auto") != "triton"
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1, got tensors on cpu"):
+        dispatch.choose(call, "triton")
+
+
+def test_the_status_of_this_machine(ops, device):
+    if device.type == "cuda":
+        assert triton.status().startswith("works on")
+    else:
+        assert "no CUDA GPU" in triton.status()
