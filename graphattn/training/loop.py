@@ -100,6 +100,8 @@ class Loop:
                 metrics = self._validate()
                 self.reporter.epoch(metrics, self.config.epochs, time.monotonic() - started)
             self._write(lambda: self.records.update(self.progress.history, final=True))
+            if any(self.world.gather(self.stop.signal)):  # or the caller's next run would start
+                self._interrupted()
         return Outcome(folder.path, self.progress.history, self.task.split, self.world.lead)
 
     def _train_epoch(self) -> None:

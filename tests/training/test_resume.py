@@ -132,6 +132,15 @@ def test_ctrl_c_during_validation(data, trained, tmp_path, monkeypatch):
     assert results(tmp_path) == results(trained)
 
 
+def test_ctrl_c_after_the_last_step_is_not_lost(data, tmp_path):
+    class AtTheEnd(Reporter):
+        def epoch(self, *args):
+            ctrl_c()
+
+    with pytest.raises(Stopped, match="after step 3 of 3"):
+        train(small_config(data, epochs=1), tmp_path, reporter=AtTheEnd())
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(data, trained, tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
