@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphattn.errors import InputError, by
+from graphattn.graphs.caching import constant
 from graphattn.graphs.graph import Graph
 from graphattn.graphs.numerics import masked_softmax
+from graphattn.graphs.tables import decode, kernel_shapes
 from graphattn.graphs.tiles import TileGraph
 from graphattn.interop.grid import GridTracker
 from graphattn.operators.primitives import attention
+from graphattn.patterns.tiling import tile
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,10 @@ class Route:
         """`scaled_dot_product_attention`, where a pair must also be an edge."""
         q, k = _scaled(query, scale), key
         if attn_mask is None and not is_causal:
-            return attention(q, k, value, self._graph(q, k), None, self.backend, dropout=dropout_p)
+            graph = self._graph(q, k)
+            if self.backend == "auto" and _is_ordinary(graph):  # the original's very rounding
+                return F.scaled_dot_product_attention(query, k, value, None, dropout_p, scale=scale)
+            return attention(q, k, value, graph, None, self.backend, dropout=dropout_p)
         terms = self._terms(q, k, attn_mask, is_causal)
         deaf = terms.amax(-1, keepdim=True) == -math.inf
         out = F.scaled_dot_product_attention(q, k, value, terms.masked_fill(deaf, 0), dropout_p)
@@ -71,6 +77,24 @@ class Route:
         heard = (terms > -math.inf).any(2).any(1).expand(-1, nodes)
         exists = graph.masked(heard).dense(q.device).exists | ~heard[:, None, :, None]
         return torch.where(exists, terms, -math.inf)
+
+
+def _is_ordinary(graph: Graph) -> bool:
+    if not isinstance(graph, TileGraph) or graph.mask is not None:
+        return False
+    return not graph.pattern or _covers(graph.pattern, graph.grid)
+
+
+@constant
+def _covers(pattern: str, grid: tuple[int, ...]) -> bool:
+    """Whether every cell of `grid` hears every other."""
+    cells = math.prod(grid)
+    if min(sensors for _, _, sensors in kernel_shapes(pattern, grid)) < cells:
+        return False  # the usual case, which needs no tiling
+    return all(
+        (tiles.sensor >= 0).sum(1).min(initial=cells) == cells
+        for tiles in tile(decode(pattern), grid)
+    )
 
 
 def _scaled(q: Tensor, scale: float | None) -> Tensor:

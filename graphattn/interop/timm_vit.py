@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import Attention, AttentionRope
 from timm.models.eva import Eva, EvaAttention
@@ -33,7 +34,8 @@ class _Rerouted(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with _Diversion(self.route) as diversion:
             out = super().forward(*args, **kwargs)
-        if not diversion.taken:
+        # torch.compile follows the diversion, but cannot read its attributes afterwards.
+        if not (self.fused_attn if torch.compiler.is_compiling() else diversion.taken):
             raise InputError("a converted timm layer needs fused_attn = True to run on its graph")
         return out
 

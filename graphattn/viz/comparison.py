@@ -1,6 +1,7 @@
 """A comparison's accuracies, seed by seed, beside its speeds."""
 
 import io
+import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,7 +58,7 @@ def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
     panels[0].set_ylim(len(points) - 0.5, -0.5)
     figure.suptitle(title if len(title) <= 96 and heading[1:] else " ".join(heading), **text)
     keys = []
-    for verdict in dict.fromkeys(point.verdict for point in points):
+    for verdict in dict.fromkeys(point.verdict for point in points if point.seeds):
         colour, marker = STYLES.get(verdict, OTHER)
         keys.append(Line2D([], [], color=colour, marker=marker, label=verdict))
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
@@ -68,7 +69,8 @@ def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
 
 def _label(text: str, stand_in: str, most_lines: int = 3) -> tuple[list[str], list[str]]:
     """`text` in lines, or `stand_in` if no font can draw it, and the fonts to use."""
-    lines = textwrap.wrap(text, LONGEST_NAME, max_lines=most_lines, placeholder="…")
+    spaced = re.sub(r",(?=\S)", ", ", text) if len(text) > LONGEST_NAME else text
+    lines = textwrap.wrap(spaced, LONGEST_NAME, max_lines=most_lines, placeholder="…")
     drawn, families = _legible(lines, [0] * len(lines))
     return lines if drawn == lines and text.isprintable() else [stand_in], families
 
@@ -81,7 +83,10 @@ def _draw_accuracy(axes: Axes, points: Sequence[Point]) -> None:
         axes.axvspan(first.mean - reach, first.mean + reach, color="0.94", zorder=-1)
     for line, point in enumerate(points):
         colour, marker = STYLES.get(point.verdict, OTHER)
-        if point.mean is not None:
+        if point.mean is None:
+            place = axes.get_yaxis_transform()
+            axes.text(0.01, line, point.verdict, color=colour, va="center", transform=place)
+        else:
             axes.errorbar(point.mean, line, xerr=point.spread, color=colour, marker=marker)
             axes.plot(point.seeds, [line + 0.25] * len(point.seeds), ".", color=colour, alpha=0.45)
     axes.use_sticky_edges = False

@@ -90,7 +90,8 @@ def test_a_covering_window_is_the_original_and_a_small_one_keeps_leaders_global(
     make, leaders = MODELS[name]
     model, x = make(), images()
     before, state = tokens(model, x), copy.deepcopy(model.state_dict())
-    agree(tokens(ga.convert(model, graph=window(9)), x), before)
+    assert torch.equal(tokens(ga.convert(model, graph=window(9)), x), before)
+    agree(tokens(ga.convert(model, graph=window(9), backend="numba"), x), before)
 
     local = ga.convert(model, graph=window(3))
     assert not torch.allclose(tokens(local, x), before, atol=1e-3)
@@ -122,6 +123,18 @@ def test_the_grid_follows_each_input_through_copies_and_pickles(model):
         for grid in ((9, 5), (5, 9), (2, 7)):
             x = images(grid)
             agree(tokens(twin, x), tokens(model, x, window_mask(grid, 1)[None, None]))
+
+
+def test_a_large_kernel_that_cuts_the_grid_is_not_taken_for_a_covering_one():
+    model, x = from_timm(), images()
+    agree(ga.convert(model, window(8))(x), model(x, attn_mask=window_mask(GRID, 1, size=8)))
+
+
+def test_it_compiles_whole():
+    local = ga.convert(from_timm(depth=1), graph=window(3))
+    compiled = torch.compile(local, backend="eager", fullgraph=True)
+    for grid in ((5, 9), (9, 5)):
+        agree(compiled(images(grid)), local(images(grid)))
 
 
 def test_threads_each_keep_their_grid():
@@ -275,3 +288,4 @@ def test_a_covering_window_reproduces_published_models(name):
     expected = model(x).last_hidden_state
     actual = ga.convert(model, graph=window(16))(x).last_hidden_state
     assert_close(actual, expected, atol=1e-4, rtol=0)
+    agree(ga.convert(model, graph=window(16), backend="numba")(x).last_hidden_state, expected)

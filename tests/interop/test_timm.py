@@ -82,6 +82,12 @@ def test_a_run_loads_as_a_checkpoint(tmp_path):
         "gha_nano", num_classes=3, img_size=(12, 16), checkpoint_path=run / "model.safetensors"
     )
     assert torch.equal(model.eval()(images()), ga.load(run)(images()))
+    weights = {"file": str(run / "model.safetensors")}
+    backbone = timm.create_model(
+        "gha_nano", True, pretrained_cfg_overlay=weights, img_size=(12, 16), features_only=True
+    )
+    levels = model.forward_intermediates(images(), 3, intermediates_only=True)
+    torch.testing.assert_close(backbone(images()), levels, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
