@@ -30,7 +30,7 @@ class Dataset:
         source: What `open_dataset` takes to find it again from any folder.
         classes: The names of the labels.
         splits: Those that exist. None is empty.
-        flip: Whether mirroring keeps the label, if that is known.
+        flip: Whether mirrored images suit the data, if that is known.
         notes: What the user should hear about how it was read.
     """
 

@@ -39,7 +39,8 @@ class Named:
 
 NAMED = {
     "mnist": Named("MNIST", flip=False, idx=True),
-    "fashion-mnist": Named("FashionMNIST", flip=True, idx=True, classes=FASHION_CLASSES),
+    # Its shoes all point one way, so mirroring only slows learning.
+    "fashion-mnist": Named("FashionMNIST", flip=False, idx=True, classes=FASHION_CLASSES),
     "cifar10": Named("CIFAR10", flip=True, idx=False),
     "cifar100": Named("CIFAR100", flip=True, idx=False),
 }

@@ -19,7 +19,7 @@ def open_dataset(source: str | Path) -> Dataset:
     name = str(source).lower().replace("_", "-").replace("cifar-", "cifar")
     path = Path(source).expanduser()
     if name == SAMPLE:
-        return replace(read_npz(SAMPLE_FILE), source=SAMPLE, flip=True)
+        return replace(read_npz(SAMPLE_FILE), source=SAMPLE, flip=False)
     if name in NAMED and not (path.is_dir() and any(images_under(path))):  # ./mnist/0/1.png wins
         return find_named(name) or download_named(name)
 
@@ -27,7 +27,7 @@ def open_dataset(source: str | Path) -> Dataset:
         if not find_idx(path):
             return read_folders(path)
         if "fashion" in "".join(path.resolve().parts[-2:]).lower():  # the files carry no names
-            return replace(read_idx(path, FASHION_CLASSES), flip=True)
+            return replace(read_idx(path, FASHION_CLASSES), flip=False)
         return read_idx(path)
     if not path.exists():
         names = ", ".join([SAMPLE, *NAMED])

@@ -136,7 +136,7 @@ class GHABackbone(Backbone, GHA):
 
     @property
     def feature_info(self) -> list[dict[str, Any]]:
-        reduction = (2 * self.tokenizer.stride) ** len(self.tokenizer.convs)
+        reduction = self.tokenizer.reduction
         return [
             {"module": f"blocks.{i}", "num_chs": self.settings.width, "reduction": reduction}
             for i in range(len(self.blocks))

@@ -79,7 +79,7 @@ class Classifier(nn.Module):
         count = check_count("num_classes", num_classes, 0)
         self.settings = dataclasses.replace(self.settings, num_classes=count)
         self.head = nn.Linear(self.head_hidden_size, count) if count else nn.Identity()
-        self.head.apply(_initialise).to(next(self.parameters()))
+        self.head.apply(self._initialise).to(next(self.parameters()))
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute each block in the backward pass, to save memory."""
@@ -116,7 +116,7 @@ class Classifier(nn.Module):
 
     def _finish(self, head_hidden_size: int) -> None:
         self.head_hidden_size = head_hidden_size
-        self.apply(_initialise)
+        self.apply(self._initialise)
         self.reset_classifier(self.num_classes)
 
     def _drop_paths(self, depth: int) -> list[float]:
@@ -141,9 +141,10 @@ class Classifier(nn.Module):
         if images.dtype != weight.dtype and not autocasting(images.device):
             raise InputError(f"images are {images.dtype} but the model is {weight.dtype}")
 
-
-def _initialise(module: nn.Module) -> None:
-    if isinstance(module, nn.Linear):
-        nn.init.normal_(module.weight, std=0.02)
-        if module.bias is not None:
-            nn.init.zeros_(module.bias)
+    def _initialise(self, module: nn.Module) -> None:
+        if isinstance(module, nn.Linear):
+            # The usual 0.02 suits wide layers; narrow ones learn faster from larger weights.
+            narrow = self.settings.width <= 64
+            nn.init.normal_(module.weight, std=(3 * module.in_features) ** -0.5 if narrow else 0.02)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)

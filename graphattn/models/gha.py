@@ -1,11 +1,9 @@
 """GHA-ViT (Kim and Ko, Sensors 24(4):1111, 2024): a convolutional tokenizer and Top-k graphs."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -15,37 +13,10 @@ from graphattn.layers.attention import GraphAttention
 from graphattn.models.base import Block, Classifier
 from graphattn.models.position import PositionTable
 from graphattn.models.settings import GHASettings
+from graphattn.models.tokenizer import Tokenizer
 from graphattn.patterns.loading import as_pattern
 
 MAX_TOKENS = 4096
-
-
-class Tokenizer(nn.Module):
-    """Stages of convolution, ReLU and max-pool, as in Compact Transformers."""
-
-    def __init__(self, settings: GHASettings) -> None:
-        super().__init__()
-        channels = (settings.in_chans, *settings.stem_channels, settings.width)
-        self.kernel, self.stride = settings.stem_kernel, settings.stem_stride
-        self.convs = nn.ModuleList(
-            nn.Conv2d(before, after, self.kernel, self.stride, self.kernel // 2, bias=False)
-            for before, after in itertools.pairwise(channels)
-        )
-        for weight in self.convs.parameters():
-            nn.init.kaiming_normal_(weight)
-
-    def grid(self, size: Sequence[int]) -> tuple[int, ...]:
-        for _ in self.convs:
-            size = [(side - self.kernel % 2) // self.stride // 2 + 1 for side in size]
-        return tuple(size)
-
-    def forward(self, images: Tensor) -> Tensor:
-        # The strides of a permuted copy say channels-last even when there is only one channel.
-        x = rearrange(images, "b c h w -> b h w c").clone(memory_format=torch.contiguous_format)
-        x = x.permute(0, 3, 1, 2)
-        for conv in self.convs:
-            x = F.relu(F.max_pool2d(conv(x), 3, 2, 1))  # the two commute; this order is cheaper
-        return rearrange(x, "b c h w -> b h w c")
 
 
 class Readout(nn.Module):
@@ -72,7 +43,11 @@ class GHA(Classifier):
 
     def __init__(self, name: str, settings: GHASettings, backend: str) -> None:
         super().__init__(name, settings, backend)
-        self.tokenizer = Tokenizer(settings)
+        self.tokenizer = Tokenizer(
+            (settings.in_chans, *settings.stem_channels, settings.width),
+            settings.stem_kernel,
+            settings.stem_stride,
+        )
         grid = self._checked_grid(settings.img_size)
         self.position = PositionTable(grid, settings.width)
         self.blocks = nn.ModuleList(
@@ -92,7 +67,7 @@ class GHA(Classifier):
         """The tokens that enter the first block."""
         self._check_images(images, self.position.table)
         self._checked_grid(images.shape[2:])
-        tokens: Tensor = self.position(self.tokenizer(images))
+        tokens: Tensor = self.position(self.tokenizer(rearrange(images, "b c h w -> b h w c")))
         return tokens
 
     def pool(self, features: Tensor) -> Tensor:
@@ -126,7 +101,7 @@ class GHA(Classifier):
     def _checked_grid(self, size: Sequence[int]) -> tuple[int, ...]:
         grid = self.tokenizer.grid(size)
         if math.prod(grid) > MAX_TOKENS:
-            side = math.isqrt(MAX_TOKENS) * (2 * self.tokenizer.stride) ** len(self.tokenizer.convs)
+            side = math.isqrt(MAX_TOKENS) * self.tokenizer.reduction
             other = "pat_s" if self.tokenizer.stride > 1 else "gha_s_14_7 or pat_s"
             raise InputError(
                 f"{self.name} would have {math.prod(grid):,} tokens at {by(size)} pixels, and the "

@@ -11,6 +11,7 @@ from graphattn.layers.attention import GraphAttention
 from graphattn.layers.linear import Linear
 from graphattn.models.base import Block, Classifier
 from graphattn.models.settings import PATSettings
+from graphattn.models.tokenizer import Tokenizer
 from graphattn.patterns import octagon
 
 MAX_PAIR_BIAS_SIDE = 224
@@ -62,7 +63,7 @@ class PAT(Classifier):
         stages = []
         for stage, depth in enumerate(s.depths):
             dim, first = s.width * 2**stage, sum(s.depths[:stage])
-            entry = PatchMerging(dim // 2) if stage else PatchEmbedding(s.in_chans, dim, s.patch)
+            entry = PatchMerging(dim // 2) if stage else _stem(s)
             blocks = [
                 Block(self._attention(stage, layer), s.mlp_ratio, drop_paths[layer])
                 for layer in range(first, first + depth)
@@ -105,6 +106,12 @@ class PAT(Classifier):
             dropout=s.attention_dropout,
             backend=self.backend,
         )
+
+
+def _stem(s: PATSettings) -> nn.Module:
+    if s.stem == "patch":
+        return PatchEmbedding(s.in_chans, s.width, s.patch)
+    return Tokenizer((s.in_chans, s.width), kernel=s.patch + 1, stride=s.patch // 2)
 
 
 def _resolved(settings: PATSettings) -> PATSettings:

@@ -70,6 +70,7 @@ PRESETS: dict[str, Settings] = {
         num_classes=10,
         img_size=(32, 32),
         patch=2,
+        stem="conv",
         width=32,
         heads=(2, 4, 4),
         depths=(1, 2, 1),

@@ -1,4 +1,8 @@
-"""The settings of each model family. All are plain data, so that a checkpoint can hold them."""
+"""The settings of each model family. All are plain data, so that a checkpoint can hold them.
+
+A stored model lacks the settings that are newer than it, and takes them from its preset. So a new
+setting must leave every existing preset as it was.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -101,6 +105,7 @@ class PATSettings(Settings):
     depths: tuple[int, ...]
     heads: tuple[int, ...]
     patch: int = 4
+    stem: str = "patch"
     pattern_stages: int = 2
     op: Named = "dot"
     mlp_ratio: int = 4
@@ -111,7 +116,9 @@ class PATSettings(Settings):
         super().__post_init__()
         self._counts("depths")
         self._counts("heads")
-        check_count("patch", self.patch)
+        check_choice("stem", self.stem, ("patch", "conv"))
+        if check_count("patch", self.patch) % 2 and self.stem == "conv":
+            raise InputError(f"stem='conv' needs an even patch, got {self.patch}")
         stages = len(self.depths)
         if len(self.heads) != stages or check_count("pattern_stages", self.pattern_stages) > stages:
             raise InputError(

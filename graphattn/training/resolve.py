@@ -35,7 +35,7 @@ def resolve(config: Config, task: Task) -> tuple[Config, ImageClassifier]:
 
     size, given = classifier.preprocessing.size, config.augment
     augment = {
-        "shift": 0 if given.random_crop else min(size) // 14,
+        "shift": 0 if given.random_crop else min(size) // 28,
         # Grey images of unknown kind are often writing, which mirroring would change.
         "flip": found.channels == 3 if task.dataset.flip is None else task.dataset.flip,
     } | given.model_dump(exclude_none=True)

@@ -94,7 +94,7 @@ def _attention_layers(model: nn.Module) -> list[tuple[GraphAttention, int]]:
     """The attention layers in order, each with the side of its patches in pixels."""
     parts: list[tuple[nn.Module, int]]
     if isinstance(model, GHA):
-        parts = [(model, (2 * model.tokenizer.stride) ** len(model.tokenizer.convs))]
+        parts = [(model, model.tokenizer.reduction)]
     elif isinstance(model, PAT):
         parts = [(stage, model.settings.patch * 2**n) for n, stage in enumerate(model.stages)]
     else:
