@@ -120,7 +120,9 @@ def _best_class(
             for axis, span in enumerate(anchors)
         ]
         tiles += count > 0
-        edges += count * _inside(coordinates(kernel.sensor), slid, pattern, grid)
+        sensor = coordinates(kernel.sensor)
+        sensor = np.delete(sensor, _repeated(sensor, pattern, grid), axis=0)
+        edges += count * _inside(sensor, slid, pattern, grid)
     per_class = [np.bincount(classes.ravel(), total.ravel()) for total in (-edges, tiles)]
     return int(np.lexsort(per_class)[0])
 

@@ -113,7 +113,8 @@ class Graph:
         """
         if self.mask is not None:
             raise self._differs_by_sample()
-        return self.edge_list(self.home)
+        sensor, update = self.edge_list(self.home)
+        return sensor.clone(), update.clone()  # the originals are cached and shared
 
     @property
     def weights(self) -> Tensor | None:

@@ -189,6 +189,8 @@ class GraphAttention(nn.Module):
         if mask is not None:
             check_mask(mask, x.shape[1:-1])
             check_device("mask", mask, "x", x)
+            if len(mask) not in (1, len(x)):
+                raise InputError(f"the padding mask has {len(mask)} samples but x has {len(x)}")
         nodes = math.prod(x.shape[1:-1])
         if x.ndim > 3:
             sizes = tuple(x.shape[1:-1])

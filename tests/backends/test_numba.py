@@ -1,0 +1,250 @@
+"""The CPU kernels beside threads, forks, the compiler, other vector widths and a bad cache."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from cases import assert_agrees, results, skip_unless_available
+
+import graphattn as ga
+from graphattn.backends import dispatch
+from graphattn.backends.call import Additive, Call, Dot
+
+
+@pytest.fixture(autouse=True)
+def _available():
+    skip_unless_available("numba")
+
+
+@pytest.fixture(params=["pattern", "topk"])
+def layer(request):
+    if request.param == "pattern":
+        return ga.GraphAttention(48, 3, "octagon", backend="numba")
+    return ga.GraphAttention(48, 3, ga.TopK(0.3, calibrate=(7, 11)), "gat", backend="numba")
+
+
+def step(layer, x):
+    return results(lambda _: layer(x), [x.requires_grad_(), *layer.parameters()], None)
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+def test_auto_picks_it_for_the_hot_paths_only():
+    x, tiles = torch.randn(1, 1, 6, 8), ga.Graph.from_pattern("octagon", (2, 3))
+    terms = Additive(x[..., 0], x[..., 1])
+    assert dispatch.choose(Call(tiles, x, Dot(x, x, None)), "auto") == "numba"
+    assert dispatch.choose(Call(ga.TopK(2)(x, x), x, terms), "auto") == "numba"
+    assert dispatch.choose(Call(tiles, x, terms), "auto") == "torch"
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_any_thread_count_is_right_repeats_and_is_left_alone(layer, threads, count, batch):
+    threads(count)
+    x = torch.randn(batch, 7, 11, 48)
+
+    def compute(backend):
+        layer.backend = backend
+        return layer(x)
+
+    first = assert_agrees(compute, [x.requires_grad_(), *layer.parameters()], "numba", 1e-4)
+    layer.backend = "numba"
+    assert all(torch.equal(a, b) for a, b in zip(first, step(layer, x), strict=True))
+    assert torch.get_num_threads() == count
+
+
+def test_tasks_that_share_a_sample_with_global_tokens_and_wrapping(threads):
+    threads(4)
+    graph = ga.Graph.from_pattern("square(2, 4, border='wrap')", (6, 8), global_tokens=2)
+    q, k, v = (torch.randn(1, 3, 50, 16, requires_grad=True) for _ in range(3))
+    assert_agrees(lambda backend: ga.attention(q, k, v, graph, backend=backend), [q, k, v], "numba")
+
+
+def test_two_threads_at_once(layer, threads):
+    threads(2)
+    inputs = [torch.randn(3, 7, 11, 48) for _ in range(12)]
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda x: step(layer, x), inputs))
+    for x, outcome in zip(inputs, together, strict=True):
+        torch.testing.assert_close(outcome, step(layer, x))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_loader_workers(layer, threads):
+    threads(2)
+    inputs = torch.randn(4, 7, 11, 48)
+    expected = layer(inputs).detach()
+    loader = torch.utils.data.DataLoader(
+        inputs,
+        batch_size=2,
+        num_workers=1,
+        collate_fn=lambda batch: layer(torch.stack(batch)).detach(),
+        multiprocessing_context="fork",
+        timeout=600,
+    )
+    torch.testing.assert_close(torch.cat(list(loader)), expected)
+
+
+def test_compiles_without_a_graph_break(layer):
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for shape in ((2, 7, 11, 48), (3, 5, 9, 48)):
+        x = torch.randn(shape)
+        torch.testing.assert_close(step(compiled, x), step(layer, x))
+
+
+def test_the_operators_describe_themselves_truly():
+    from graphattn.backends.numba import ops  # noqa: F401 (defines them)
+
+    q, k, v = (torch.randn(5, 6, 2, 2).permute(3, 2, 1, 0).requires_grad_() for _ in range(3))
+    bias, terms = torch.randn(2, 1, 6, 6, requires_grad=True), torch.randn(2, 2, 2, 6)
+    tables = [torch.rand(6, 6, requires_grad=True) for _ in range(2)]
+    checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
+    for op, arguments in (
+        (torch.ops.graphattn.cpu_tiles, (q, k, v, [bias], None, "", [6], 0)),
+        (torch.ops.graphattn.cpu_topk, (q, k, v, terms, tables, 2, "all", True, False)),
+    ):
+        assert set(torch.library.opcheck(op, arguments, **checks).values()) == {"SUCCESS"}
+
+
+def test_a_second_derivative_raises(layer):
+    x = torch.randn(1, 7, 11, 48, requires_grad=True)
+    (gradient,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradient.square().sum().backward()
+
+
+def test_auto_gives_true_forward_derivatives(layer):
+    x, direction = torch.randn(2, 1, 7, 11, 48)
+    tangents = []
+    for layer.backend in ("auto", "reference"):
+        tangents.append(torch.func.jvp(layer, (x,), (direction,))[1])
+    torch.testing.assert_close(*tangents)
+
+
+def test_a_flop_counter_sees_the_attention(layer):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    counts = []
+    for layer.backend in ("auto", "torch"):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            layer(torch.randn(1, 7, 11, 48))
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1]
+
+
+def fenced(*shape, at_end):
+    """A random tensor that touches a page whose reading or writing kills the process."""
+    values, page = torch.randn(shape), mmap.PAGESIZE
+    size = values.numel() * 4
+    inner = -(-size // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), page, 0) == 0
+    offset = page + (inner - size if at_end else 0)
+    tensor = torch.frombuffer(memory, dtype=torch.float32, count=values.numel(), offset=offset)
+    return tensor.view(shape).copy_(values).requires_grad_()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize(("grid", "dim"), [((5, 9), 16), ((4, 4), 32), ((1, 3), 5)])
+def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
+    nodes = grid[0] * grid[1]
+    q, k, v, d_out = (fenced(2, 2, nodes, dim, at_end=at_end) for _ in range(4))
+    outputs = []
+    for name in ("octagon", "cross", "neighbourhood(3)", "window(3)"):
+        graph = ga.Graph.from_pattern(name, grid)
+        bias = fenced(2, *graph.kernel_shapes()[0][1:], at_end=at_end)
+        outputs.append(ga.attention(q, k, v, graph, bias, "numba"))
+    builder = ga.TopK(2, calibrate=grid)
+    for table in builder.parameters():
+        table.data = fenced(nodes, nodes, at_end=at_end).data
+    terms = (v[..., 0], v[..., 1])
+    outputs.append(ga.softmax_sum(builder(q, k, grid), v, additive=terms, backend="numba"))
+    for out in outputs:
+        assert all(g.isfinite().all() for g in torch.autograd.grad(out, (q, k, v), d_out))
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_other_vector_widths(width):
+    from graphattn.backends.numba.simd import WIDTH
+
+    if width == WIDTH:
+        pytest.skip("the rest of the suite runs at this width")
+    suite = Path(__file__).with_name("test_contract.py")
+    arguments = ["-q", "-p", "no:cacheprovider", str(suite), "-k", "numba"]
+    code = f"import pytest, sys; sys.exit(pytest.main({arguments!r}))"
+    assert " passed" in python(code, GRAPHATTN_VECTOR_WIDTH=str(width)).stdout
+
+
+SMALL_KERNEL = """
+from numba import types
+from graphattn.backends.numba.compiling import c_function
+
+def double(numbers):
+    numbers[0] *= 2
+
+import ctypes
+value = ctypes.c_int64(21)
+c_function(double, types.CPointer(types.int64)).ctypes(ctypes.byref(value))
+print(value.value)
+"""
+
+
+def test_a_cache_that_is_fresh_damaged_or_out_of_reach(tmp_path):
+    script, cache = tmp_path / "kernel.py", tmp_path / "cache"
+    script.write_text(SMALL_KERNEL)
+
+    def compiles(**environment):
+        code = f"import runpy; runpy.run_path({str(script)!r})"
+        done = python(code, **{"NUMBA_CACHE_DIR": str(cache)} | environment)
+        assert done.stdout == "42\n"
+        return "compiling" in done.stderr
+
+    assert compiles()
+    assert not compiles()
+    (data,) = cache.rglob("*.nbc")
+    damaged = bytearray(data.read_bytes())
+    damaged[len(damaged) // 2] ^= 0xFF
+    data.write_bytes(damaged)
+    assert compiles()
+    next(cache.rglob("*.nbi")).write_bytes(b"")
+    assert compiles()
+    assert not compiles()
+    # Files stand where each cache folder would go, which stops even root from writing.
+    (tmp_path / "__pycache__").touch()
+    nowhere = str(script / "cache")
+    assert compiles(NUMBA_CACHE_DIR=nowhere, XDG_CACHE_HOME=nowhere, HOME=nowhere)
+
+
+def test_the_first_call_keeps_torchs_threads_and_the_work_queue_takes_turns():
+    python(
+        """
+import torch, graphattn as ga
+from concurrent.futures import ThreadPoolExecutor
+torch.set_num_threads(3)
+x, graph = torch.randn(4, 2, 400, 16), ga.Graph.from_pattern("octagon", (20, 20))
+attend = lambda backend: ga.attention(x, x, x, graph, backend=backend)
+attend("numba")
+assert torch.get_num_threads() == 3
+with ThreadPoolExecutor(2) as pool:
+    for out in pool.map(attend, ["numba"] * 20):
+        torch.testing.assert_close(out, attend("torch"))
+""",
+        NUMBA_THREADING_LAYER="workqueue",
+    )
