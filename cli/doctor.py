@@ -50,7 +50,7 @@ def _trial(backend: str, device: str) -> str:
     x = torch.randn(2, 4, 5, 32, device=device, requires_grad=True)
     layers = (GraphAttention(32, 2, "octagon"), GraphAttention(32, 2, TopK(5), "gat"))
     for layer in layers:
-        gradients = []
+        gradients: list[torch.Tensor] = []
         for layer.backend in ("reference", backend):
             try:
                 gradients += torch.autograd.grad(layer.to(device)(x).square().sum(), x)

@@ -25,8 +25,8 @@ class Registry(Generic[Made]):
         self.makers[name] = maker
 
     def create(self, named: Named, *args: object, other_names: Collection[str] = ()) -> Made:
-        keywords = dict(named) if isinstance(named, Mapping) else {"name": named}
-        name = keywords.pop("name", None)
+        keywords: dict[str, Any] = dict(named) if isinstance(named, Mapping) else {"name": named}
+        name = str(keywords.pop("name", None))
         try:
             check_choice(
                 self.kind,

@@ -37,6 +37,9 @@ def refusal(call: Call) -> str | None:
             "conda-forge's CUDA 12 build of DGL 2.3.0 with torch 2.3.1: in graphattn's source, "
             '`scripts/install_dgl_cuda.sh FOLDER` makes that environment. Or use backend="torch"'
         )
+    device = call.v.device
+    if call.v.is_cuda and torch.cuda.current_stream(device) != torch.cuda.default_stream(device):
+        return "DGL's kernels run on the default CUDA stream, and another one is current"
     return None
 
 

@@ -22,6 +22,8 @@ from graphattn.patterns.tiling import sensor_steps
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
+Core = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
 _MOST_DENSE_NODES = 2**14
 _MOST_SHIFTS = 32
 
@@ -31,7 +33,8 @@ def peers(pattern: Pattern, graph: TileGraph, device: torch.device) -> dict[str,
     kernel = pattern.kernels[0]
     single = len(pattern.kernels) == 1
     found: dict[str, Attend] = {}
-    for name, core in (("matmul", _matmul), ("SDPA", F.scaled_dot_product_attention)):
+    cores: dict[str, Core] = {"matmul": _matmul, "SDPA": F.scaled_dot_product_attention}
+    for name, core in cores.items():
         if single and len(kernel.update) > 1:
             found[f"gather + {name}"] = _gathered(graph, device, core)
         else:
@@ -50,11 +53,11 @@ def peers(pattern: Pattern, graph: TileGraph, device: torch.device) -> dict[str,
 
 
 def _matmul(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    return ((q * q.shape[-1] ** -0.5) @ k.transpose(-2, -1) + mask).softmax(-1) @ v
+    return torch.softmax((q * q.shape[-1] ** -0.5) @ k.transpose(-2, -1) + mask, -1) @ v
 
 
 def _on_tables(
-    update: Tensor, sensor: Tensor, mask_of: Callable[[Tensor | None, Tensor], Tensor], core: Attend
+    update: Tensor, sensor: Tensor, mask_of: Callable[[Tensor | None, Tensor], Tensor], core: Core
 ) -> Attend:
     slots = update.flatten().argsort()[int((update < 0).sum()) :]
     update, sensor = update.clamp(min=0), sensor.clamp(min=0)
@@ -72,7 +75,7 @@ def _on_tables(
     return attend
 
 
-def _gathered(graph: TileGraph, device: torch.device, core: Attend) -> Attend:
+def _gathered(graph: TileGraph, device: torch.device, core: Core) -> Attend:
     (group,) = graph.groups(device)
     absent = torch.where(group.sensor < 0, -math.inf, 0)[:, None]
 
@@ -109,7 +112,7 @@ def _looked_up(places: Tensor) -> Callable[[Tensor | None, Tensor], Tensor]:
     return mask_of
 
 
-def _blocks(pattern: Pattern, graph: TileGraph, device: torch.device, core: Attend) -> Attend:
+def _blocks(pattern: Pattern, graph: TileGraph, device: torch.device, core: Core) -> Attend:
     """Small kernels grouped into blocks of about 16 cells that share the union of their sensors."""
     cells = np.indices(graph.grid).reshape(pattern.ndim, -1).T
     step, side = sensor_steps(pattern.kernels[0]), round(16 ** (1 / pattern.ndim))
@@ -142,7 +145,7 @@ def _is_window(pattern: Pattern, grid: tuple[int, ...]) -> bool:
     return boxes and set(pattern.border) == {"clip"} and not any(size % side for size in grid)
 
 
-def _windows(pattern: Pattern, graph: TileGraph, device: torch.device, core: Attend) -> Attend:
+def _windows(pattern: Pattern, graph: TileGraph, device: torch.device, core: Core) -> Attend:
     side, shift = pattern.lattice[0][0], pattern.offset or (0, 0)
     rows, columns = (size // side for size in graph.grid)
     sizes = {"y": rows, "r": side, "x": columns, "c": side}
@@ -190,7 +193,7 @@ def _shifts(pattern: Pattern, graph: TileGraph, device: torch.device) -> Attend:
         out = weights[0] * v[views[0]]
         for weight, view in zip(weights[1:], views[1:], strict=True):
             out = torch.addcmul(out, weight, v[view])
-        return out.flatten(2, -2)
+        return torch.flatten(out, 2, -2)
 
     return attend
 

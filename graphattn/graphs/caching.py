@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -22,18 +22,19 @@ def constant(function: Callable[P, Plan]) -> Callable[P, Plan]:
 
 
 def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
-    """Cache a function of hashable arguments that returns tensors."""
+    """Cache a function of hashable, positional arguments that returns tensors."""
+    build: Callable[..., Plan] = function
 
     @functools.lru_cache(CACHE_SIZE)
     def cached(*args: Hashable) -> Plan:
         with torch.inference_mode(False):  # or a later training step could not save the tensors
-            return function(*args)  # type: ignore[arg-type, call-arg]
+            return build(*args)
 
     @constant
-    def plan(*args: P.args, **kwargs: P.kwargs) -> Plan:
+    def plan(*args: Any) -> Plan:
         if type(torch.empty(0)) is not torch.Tensor:  # fake tensors must not outlive their trace
-            return function(*args, **kwargs)
-        return cached(*args, **kwargs)
+            return build(*args)
+        return cached(*args)
 
     plan.__doc__ = function.__doc__
-    return plan
+    return cast(Callable[P, Plan], plan)

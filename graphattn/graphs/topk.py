@@ -1,12 +1,14 @@
 """GHA-ViT's Top-k graph, held as its inputs so that a fused kernel never has to build it."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.graphs.caching import planned
 from graphattn.graphs.graph import Dense, Graph
 from graphattn.graphs.numerics import masked_softmax, no_autocast, widened
 from graphattn.graphs.samples import DenseGraph, SampleGraph
@@ -20,6 +22,12 @@ def picks(amount: int | float, candidates: int) -> int:
     """How many of `candidates` a count (int) or a share (float) picks."""
     count = max(round(amount * candidates), 1) if isinstance(amount, float) else amount
     return min(count, candidates)
+
+
+@planned
+def _picks_table(amount: int | float, share: bool, nodes: int, device: torch.device) -> Tensor:
+    """`picks` for each number of candidates. `share` keeps 1.0 and 1 apart in the cache."""
+    return torch.tensor([picks(amount, count) for count in range(nodes + 1)], device=device)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -94,11 +102,12 @@ class TopKGraph(SampleGraph):
         else:
             leader = (node < self.global_tokens) | (node[:, None] < self.global_tokens)
             candidate = allowed & ~leader
-            by_candidates = [picks(self.amount, n) for n in range(self.nodes + 1)]
-            count = logits.new_tensor(by_candidates, dtype=torch.long)[candidate.sum(-1, True)]
+            share = isinstance(self.amount, float)
+            table = _picks_table(self.amount, share, operator.index(self.nodes), logits.device)
+            count = table[candidate.sum(-1, keepdim=True)]
             logits = logits.masked_fill(~candidate, -math.inf)
             if self.dilation == 1:
-                chosen = top(logits, count, by_candidates[-1])
+                chosen = top(logits, count, picks(self.amount, self.nodes))
             else:
                 chosen = _every_nth(logits, count, self.dilation)
             chosen = chosen & candidate | leader
@@ -121,8 +130,8 @@ class TopKGraph(SampleGraph):
         if self.calibration is not None:
             leaders = (self.global_tokens, 0, self.global_tokens, 0)
             shift, gain = (table.to(logits.dtype) for table in self.calibration)
-            weights = 1.0 if weights is None else weights  # type: ignore[assignment]
-            weights = (weights + F.pad(shift, leaders)) * F.pad(gain, leaders, value=1.0)
+            shifted = F.pad(shift, leaders) + (1.0 if weights is None else weights)
+            weights = shifted * F.pad(gain, leaders, value=1.0)
         return None if weights is None else weights.clamp(min=MIN_WEIGHT)
 
 

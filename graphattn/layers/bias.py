@@ -22,7 +22,7 @@ def _table(*shape: int) -> nn.Parameter:
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:
-    return table.flatten(1).index_select(1, index.flatten()).unflatten(1, tuple(index.shape))
+    return table.flatten(1).index_select(1, index.flatten()).view(len(table), *index.shape)
 
 
 class PatternBias(nn.Module):

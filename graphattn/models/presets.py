@@ -118,7 +118,9 @@ def create_model(
     for option in options:
         check_choice(f"{name} option", option, [f.name for f in dataclasses.fields(PRESETS[name])])
     given = {"num_classes": num_classes, "img_size": img_size, "in_chans": in_chans} | options
-    changes = {key: value for key, value in given.items() if value is not None or key == "bias"}
+    changes: dict[str, Any] = {
+        key: value for key, value in given.items() if value is not None or key == "bias"
+    }
     settings = dataclasses.replace(PRESETS[name], **changes)
     if isinstance(settings, GHASettings):
         return GHA(name, settings, backend)

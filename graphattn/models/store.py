@@ -86,5 +86,11 @@ def load(run: str | Path, *, backend: str = "auto") -> nn.Module:
     Args:
         run: A run folder, or its `model.safetensors`.
         backend: The attention back end to use.
+
+    Examples:
+        >>> import graphattn as ga
+        >>> model = ga.load("runs/first")  # doctest: +SKIP
+        >>> model(torch.randn(8, 1, 28, 28)).shape  # doctest: +SKIP
+        torch.Size([8, 10])
     """
     return load_classifier(run, backend=backend).model

@@ -73,7 +73,7 @@ def _cache_for(function: Callable[..., Any]) -> Any:
 def c_function(function: Callable[..., None], *arguments: Any) -> Any:
     """`function` as machine code with a C interface."""
     options = {"error_model": "numpy", "_nrt": False}
-    compiled = ccallback.CFunc(function, (arguments, numba.types.void), {}, options)
+    compiled: Any = ccallback.CFunc(function, (arguments, numba.types.void), {}, options)
     compiled._cache = _cache_for(function)
     compiled.compile()
     return compiled

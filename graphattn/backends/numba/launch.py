@@ -33,10 +33,11 @@ def task_count(shares: int) -> int:
 
 
 def launch(kernel: Kernel, job: Any) -> None:
+    kind: Any = type(job)
     fields = ctypes.create_string_buffer(packed(job))
     address, parallel = ctypes.addressof(fields), job.tasks > 1 and not forks.forked
     with _locks(os.getpid(), "compile"):
-        code = _compiled(kernel, type(job)).address
+        code = _compiled(kernel, kind).address
         on_threads = _thread_loop() if parallel else None
     if on_threads is None:
         for task in range(job.tasks):

@@ -18,6 +18,8 @@ from graphattn.backends.numba.job import (
     whole_vectors,
 )
 from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.tile_cells import Sizes, Tables
+from graphattn.backends.numba.tile_softmax import Bias
 from graphattn.graphs.tables import Group
 
 
@@ -105,18 +107,26 @@ class _Inputs:
             alpha=(chunk, lanes),
             d_alpha=(chunk, lanes),
         )
-        bias = kernels.Bias(0, NOWHERE, floats_at(None))
+        bias = Bias(0, NOWHERE, floats_at(None))
         if index < len(self.biases):
             table = self.biases[index]
             bias = bias._replace(variants=table.shape[1], values=strided(table))
+        update, sensor, variant = map(ints_at, group)
         job = kernels.Job(
-            tasks,
-            kernels.Sizes(batch, heads, nodes, tiles, updates, sensors, lanes, key_dim, value_dim),
-            kernels.Tables(*map(ints_at, group), int(self.mask is not None), ints_at(self.mask)),
-            self.scale,
-            bias,
-            *map(strided, (self.q, self.k, self.v, out)),
-            *(NOWHERE, NOWHERE, NOWHERE, kernels.Spill(NOWHERE, NOWHERE), 0),
+            tasks=tasks,
+            sizes=Sizes(batch, heads, nodes, tiles, updates, sensors, lanes, key_dim, value_dim),
+            tables=Tables(update, sensor, variant, int(self.mask is not None), ints_at(self.mask)),
+            scale=self.scale,
+            bias=bias,
+            q=strided(self.q),
+            k=strided(self.k),
+            v=strided(self.v),
+            out=strided(out),
+            dq=NOWHERE,
+            dk=NOWHERE,
+            dv=NOWHERE,
+            spill=kernels.Spill(NOWHERE, NOWHERE),
+            first_group=0,
             **scratch,
         )
         return job, memory

@@ -17,6 +17,7 @@ from graphattn.backends.numba.job import (
     whole_vectors,
 )
 from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.topk_rows import Calibration, Setup
 from graphattn.graphs.topk import SYMMETRIES
 
 
@@ -80,7 +81,7 @@ class _Inputs:
         self.q, self.k, self.v = vector_rows(q), vector_rows(k), vector_rows(v)
         self.terms, *self.tables = (vector_rows(x).contiguous() for x in (terms, *tables))
         batch, heads, nodes, key_dim = self.q.shape
-        self.setup = kernels.Setup(
+        self.setup = Setup(
             planes=batch * heads,
             heads=heads,
             nodes=nodes,
@@ -110,13 +111,21 @@ class _Inputs:
             sums=(s.nodes, dim),
         )
         shift, gain = self.tables or (None, None)
+        nothing = floats_at(None)
         job = kernels.Job(
-            tasks,
-            s,
-            kernels.Calibration(len(self.tables), *map(floats_at, (shift, gain, None))),
-            *map(strided, (self.q, self.k, self.v)),
-            *(floats_at(self.terms), floats_at(found), strided(out)),
-            *(NOWHERE, NOWHERE, NOWHERE, floats_at(None)),
+            tasks=tasks,
+            setup=s,
+            calibration=Calibration(len(self.tables), floats_at(shift), floats_at(gain), nothing),
+            q=strided(self.q),
+            k=strided(self.k),
+            v=strided(self.v),
+            terms=floats_at(self.terms),
+            found=floats_at(found),
+            out=strided(out),
+            dq=NOWHERE,
+            dk=NOWHERE,
+            dv=NOWHERE,
+            d_terms=nothing,
             **scratch,
         )
         return job, memory

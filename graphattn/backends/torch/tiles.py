@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, prepared
+from graphattn.backends.fused import is_exporting
 from graphattn.graphs.numerics import masked_softmax
 from graphattn.graphs.tables import Group
 from graphattn.graphs.tiles import TileGraph
@@ -49,13 +50,17 @@ def _coefficients(call: Call, group: Group, index: int) -> Tensor:
 def _gather(x: Tensor, table: Tensor) -> Tensor:
     """`(batch, heads, *table, dim)`. Absent cells read zeros, so that no NaN travels by them."""
     rows = F.pad(x, (0, 0, 1, 0)).index_select(2, table.flatten() + 1)
-    return rows.unflatten(2, tuple(table.shape))
+    return torch.unflatten(rows, 2, tuple(table.shape))
 
 
 def _suits_sdpa(call: Call, scores: Dot, graph: TileGraph) -> bool:
     """Whether this is ordinary attention, for which torch has fused kernels."""
-    biased_leaders = scores.biases is not None and graph.global_tokens > 0
-    return not graph.pattern and graph.mask is None and not biased_leaders and call.v.shape[0] != 0
+    if graph.pattern or graph.mask is not None:
+        return False
+    # With a bias, the passes of the ONNX exporter disagree about the strides of SDPA's result.
+    if scores.biases is not None and (graph.global_tokens or is_exporting()):
+        return False
+    return call.v.shape[0] != 0
 
 
 def _sdpa(call: Call, scores: Dot) -> Tensor:
