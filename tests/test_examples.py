@@ -1,7 +1,7 @@
 """Runs the Python of the README, the pages and the docstrings, and checks the commands shown."""
 
 import doctest
-import importlib
+import importlib.util
 import re
 import shlex
 import textwrap
@@ -45,6 +45,11 @@ def modules_with_examples():
     )
 
 
+def skip_without_extras(code):
+    for extra in re.findall(r"(?:import|from) (?:graphattn\.)?(timm|transformers|onnx\w*)", code):
+        pytest.importorskip(extra)
+
+
 @pytest.fixture(autouse=True)
 def clean_slate(tmp_path, monkeypatch):
     """An empty folder and a fixed seed; names that an example registers are forgotten after it."""
@@ -67,11 +72,13 @@ def test_python_in_pages(page):
         if (block["title"] or "").endswith(".py"):
             Path(block["title"]).write_text(code, encoding="utf-8")
         if not block["skip"]:
+            skip_without_extras(code)
             exec(compiled, namespace)
 
 
 @pytest.mark.parametrize("name", modules_with_examples())
 def test_docstrings(name):
+    skip_without_extras(Path(importlib.util.find_spec(name).origin).read_text(encoding="utf-8"))
     module = importlib.import_module(name)
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     results = doctest.testmod(module, extraglobs={"torch": torch}, optionflags=flags, verbose=False)

@@ -67,7 +67,8 @@ def peak_memory(work: Work, device: torch.device | str) -> int:
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
+    clock = "start_ns" if all(hasattr(e, "start_ns") for e in events) else "start_us"  # torch 2.3
+    for event in sorted(events, key=lambda event: getattr(event, clock)()):
         held += event.nbytes()
         peak = max(peak, held)
     return peak
