@@ -58,6 +58,11 @@ def tf32_allowed() -> bool:
     return bool(matmul.allow_tf32)
 
 
+def watched() -> bool:
+    """Whether a tool such as a FLOP counter follows the operations. It cannot see into ours."""
+    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_exporting() -> bool:
     if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
         return True

@@ -1,9 +1,10 @@
 """Nothing assumes the CPU. Tensors without data expose a stray device or a read by the host."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from cases import needs_dgl
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -86,9 +87,8 @@ def test_every_preset(name):
 @needs_dgl
 def test_cuda_tensors_with_a_dgl_for_the_cpu(monkeypatch):
     monkeypatch.setattr(dgl, "has_cuda", lambda: False)
-    with FakeTensorMode():
-        v = torch.empty(1, 1, 3, 4, device="cuda:0")
-    monkeypatch.setattr(dgl, "Tensor", type(v))  # or it is refused for being fake
+    v = SimpleNamespace(device=torch.device("cuda:0"), is_cuda=True)
+    monkeypatch.setattr(dgl, "Tensor", SimpleNamespace)  # or it is refused as a traced tensor
     call = Call(ga.Graph.from_edge_index(torch.tensor([[0], [1]]), 3), v, None)
     with pytest.raises(ValueError, match=r"CPU only.*DGL 2\.3\.0.*install_dgl_cuda\.sh"):
         dispatch.choose(call, "dgl")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import graphattn as ga
 from graphattn.backends import dispatch, fused, triton
@@ -132,8 +133,9 @@ def test_a_faulty_kernel_is_caught_and_reported_once(
 @contextlib.contextmanager
 def pretend_gpu(monkeypatch, fault=None, capability=(9, 0), capturing=False):
     """Fake CUDA tensors, on a GPU whose check comes out as `fault`."""
-    with FakeTensorMode(allow_non_fake_inputs=True), monkeypatch.context() as patch:
+    with FakeTensorMode():
         x = torch.empty(1, 1, 6, 16, device="cuda:0")
+    with monkeypatch.context() as patch:
         patch.setattr(check, "_fault", lambda *args: fault)
         for name, value in {
             "is_available": True,
@@ -151,6 +153,8 @@ def test_auto_takes_kernels_that_pass(monkeypatch):
         assert dispatch.choose(call, "auto") == "triton"
         assert dispatch.choose(call._replace(graph=ga.Graph.full(6)), "auto") == "torch"
         assert triton.status().startswith("works on a test GPU")
+        with FlopCounterMode(display=False):
+            assert dispatch.choose(call, "auto") == "torch"
 
 
 def test_auto_says_why_it_passes_over_kernels_that_fail(monkeypatch):

@@ -28,6 +28,8 @@ def refusal(call: Call) -> str | None:
 
 def pays_off(call: Call) -> bool:
     """False for ordinary attention, which is SDPA's own case, unless it is small and biased."""
+    if fused.watched():
+        return False
     graph, scores = call.graph, call.scores
     if not isinstance(graph, TileGraph) or graph.pattern or graph.mask is not None:
         return True
