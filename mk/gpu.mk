@@ -7,12 +7,13 @@ DGL_ENV ?= .venv-dgl-cuda
 gpu-check:
 	$(GPU_PYTHON) scripts/gpu_check.py $(ARGS)
 
+# tests/interop needs the extras, which this environment leaves out.
 test-dgl-cuda: $(DGL_ENV)/.installed
-	$(DGL_ENV)/bin/python -m pytest -n 2 $(ARGS)
+	$(DGL_ENV)/bin/python -m pytest -n 2 --ignore tests/interop $(ARGS)
 
 $(DGL_ENV)/bin/graphattn:
 	scripts/install_dgl_cuda.sh $(DGL_ENV)
 
 $(DGL_ENV)/.installed: | $(DGL_ENV)/bin/graphattn
-	$(DGL_ENV)/bin/python -m pip install pytest pytest-xdist
+	$(DGL_ENV)/bin/python -m pip install pytest pytest-xdist markdown
 	touch $@
