@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphattn.backends.fused import is_exporting, is_transformed
+from graphattn.backends.fused import is_exporting, is_transformed, watched
 from graphattn.graphs.numerics import autocasting
 
 _LEAST_MULTIPLY_ADDS = 2**22  # below this, oneDNN's set-up costs more than it saves
@@ -65,10 +65,9 @@ class Linear(nn.Linear):
         if torch.compiler.is_compiling() or is_exporting() or is_transformed():
             return False
         plain = type(x) is Tensor and type(self.weight) is nn.Parameter
-        watched = torch._C._len_torch_dispatch_stack() > 0  # by a FLOP counter, say
         return (
             plain
-            and not watched
+            and not watched()
             and x.is_cpu
             and self.weight.is_cpu
             and x.dtype == self.weight.dtype == torch.float32

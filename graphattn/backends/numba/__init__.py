@@ -2,7 +2,6 @@
 
 import importlib.util
 
-import torch
 from torch import Tensor
 
 from graphattn.backends import fused
@@ -21,11 +20,8 @@ def refusal(call: Call) -> str | None:
 
 
 def pays_off(call: Call) -> bool:
-    """False for ordinary attention so large that torch's cache-blocked kernel wins.
-
-    Also False while a tool such as a FLOP counter watches, since it cannot see into a kernel.
-    """
-    if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+    """False for ordinary attention so large that torch's cache-blocked kernel wins."""
+    if fused.watched():
         return False
     full = isinstance(call.graph, TileGraph) and not call.graph.pattern
     return not full or call.graph.nodes <= _MOST_NODES_OF_FULL_ATTENTION

@@ -174,20 +174,33 @@ def transpose(out: Matrix, x: Matrix, rows: int, start: int, stop: int) -> None:
             _transpose_square(out, column - start, row, x, row, column)
 
 
-@instruction(VECTOR, FLOATS, MATRIX, _INDEX, _INDEX)
-def dots(b: Any, vector: Any, x: Any, row: Any, length: Any) -> Any:
-    """The dot products of `vector` with `WIDTH` rows of `x`, from `row` on."""
+@instruction(VECTOR, MATRIX, MATRIX, _INDEX, _INDEX)
+def pair_dots(b: Any, x: Any, y: Any, row: Any, length: Any) -> Any:
+    """In each lane `i`, the dot product of `x[i]` and `y[row + i]`."""
     sums = _zeroed_sums(b, WIDTH)
     with cgutils.for_range_slice(b, length.type(0), length, length.type(WIDTH)) as (column, _):
-        left = emit_load(b, vector, column)
         for i, slot in enumerate(sums):
-            right = emit_load(b, _row(b, x, _plus(b, row, i)), column)
+            left = emit_load(b, _row(b, x, row.type(i)), column)
+            right = emit_load(b, _row(b, y, _plus(b, row, i)), column)
             b.store(emit_fma(b, left, right, b.load(slot)), slot)
     lines = [b.load(slot) for slot in sums]
     for span in _SPANS:
         pairs = zip(lines[::2], lines[1::2], strict=True)
         lines = [b.fadd(*_exchange(b, first, second, span)) for first, second in pairs]
     return lines[0]
+
+
+@instruction(types.none, MATRIX, FLOATS, MATRIX, _INDEX, _INDEX)
+def mix_lanes(b: Any, out: Any, weights: Any, x: Any, rows: Any, column: Any) -> None:
+    """One vector of `out[i] = Σ weights[j]·x[j]`, over the `j < rows` with `j % WIDTH == i`."""
+    sums = _zeroed_sums(b, WIDTH)
+    with cgutils.for_range_slice(b, rows.type(0), rows, rows.type(WIDTH)) as (row, _):
+        for i, slot in enumerate(sums):
+            weight = emit_splat(b, b.load(b.gep(weights, [_plus(b, row, i)])))
+            value = emit_load(b, _row(b, x, _plus(b, row, i)), column)
+            b.store(emit_fma(b, weight, value, b.load(slot)), slot)
+    for i, slot in enumerate(sums):
+        emit_store(b, _row(b, out, rows.type(i)), column, b.load(slot))
 
 
 @step

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 from graphattn.backends.numba.job import (
     IntsAt,
+    Scratch,
     Strided,
+    matrix_of,
     plane,
 )
 from graphattn.backends.numba.matrix import (
     Matrix,
+    fill,
 )
 from graphattn.backends.numba.simd import (
     Floats,
@@ -17,9 +20,6 @@ from graphattn.backends.numba.simd import (
     prefetch,
     step,
 )
-
-FEW = 4
-"""Below so many update cells, dot products are cheaper than transposing the sensors."""
 
 
 class Sizes(NamedTuple):
@@ -60,6 +60,19 @@ def next_place(n: Sizes, sample: int, tile: int, head: int) -> tuple[int, int, i
     if head + 1 < n.heads:
         return sample, tile, head + 1
     return (sample, tile + 1, 0) if tile + 1 < n.tiles else (sample + 1, 0, 0)
+
+
+@step
+def blank_rows(blank: Scratch, task: int) -> tuple[Floats, Floats]:
+    rows = matrix_of(blank, task)
+    fill(rows[0], 2 * blank.stride, 0.0)
+    return rows[0], rows[1]
+
+
+@step
+def clear_sample(dk: Strided, dv: Strided, n: Sizes, sample: int) -> None:
+    fill(plane(dk, sample, 0), n.nodes * n.heads * n.key_dim, 0.0)
+    fill(plane(dv, sample, 0), n.nodes * n.heads * n.value_dim, 0.0)
 
 
 @step
@@ -108,9 +121,9 @@ class _Cells(NamedTuple):
 
 @step
 def ahead(tables: Any, n: Sizes, place: tuple[int, int, int]) -> tuple[_Cells, _Cells]:
-    """The update and sensor cells to prefetch. Small kernels find theirs in the cache anyway."""
+    """The update and sensor cells to prefetch."""
     sample, tile, head = place
-    end = tile + 1 if sample < n.batch and n.updates >= FEW else tile
+    end = tile + 1 if sample < n.batch else tile
     return (
         _Cells(tables.update, tile * n.updates, end * n.updates, sample, head),
         _Cells(tables.sensor, tile * n.sensors, end * n.sensors, sample, head),

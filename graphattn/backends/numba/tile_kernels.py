@@ -11,27 +11,21 @@ from graphattn.backends.numba.job import (
     Strided,
     ints_of,
     matrix_of,
-    plane,
 )
 from graphattn.backends.numba.matrix import (
-    Matrix,
     add_transposed_product,
-    dots,
-    fill,
     multiply,
     transpose,
 )
 from graphattn.backends.numba.simd import (
-    WIDTH,
-    Floats,
     step,
-    store,
 )
 from graphattn.backends.numba.tile_cells import (
-    FEW,
     Sizes,
     Tables,
     ahead,
+    blank_rows,
+    clear_sample,
     find_cells,
     gather,
     next_place,
@@ -91,7 +85,7 @@ class Job(NamedTuple):
 def forward(jobs: Any, task: int) -> None:
     job = jobs[0]
     n = job.sizes
-    zeros, bin_ = _blank_rows(job.blank, task)
+    zeros, bin_ = blank_rows(job.blank, task)
     nodes, deaf = ints_of(job.nodes, task), matrix_of(job.deaf, task)[0]
     q, k, v = matrix_of(job.q_rows, task), matrix_of(job.k_rows, task), matrix_of(job.v_rows, task)
     out, k_t = matrix_of(job.out_rows, task), matrix_of(job.k_t, task)
@@ -108,14 +102,13 @@ def forward(jobs: Any, task: int) -> None:
         gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
         gather(v, job.v, sample, head, nodes, 0, n.sensors, zeros)
         warm(job.k, sensors, n.key_dim)
-        if n.updates >= FEW:
-            transpose(k_t, k, n.lanes, 0, n.key_dim)
+        transpose(k_t, k, n.lanes, 0, n.key_dim)
         warm(job.v, sensors, n.value_dim)
         for start in range(0, n.updates, CHUNK):
             rows = min(CHUNK, n.updates - start)
             gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
             gather(out, job.out, sample, head, nodes, n.lanes + start, rows, bin_)
-            _score(alpha, q, k, k_t, rows, n.key_dim, n)
+            multiply(alpha, q, k_t, rows, n.key_dim, n.lanes)
             warm(job.q, part(updates, start, rows), n.key_dim)
             normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
             warm(job.out, part(updates, start, rows), n.value_dim)
@@ -125,7 +118,7 @@ def forward(jobs: Any, task: int) -> None:
 def backward(jobs: Any, task: int) -> None:
     job = jobs[0]
     n = job.sizes
-    zeros, bin_ = _blank_rows(job.blank, task)
+    zeros, bin_ = blank_rows(job.blank, task)
     nodes, deaf = ints_of(job.nodes, task), matrix_of(job.deaf, task)[0]
     q, k, v = matrix_of(job.q_rows, task), matrix_of(job.k_rows, task), matrix_of(job.v_rows, task)
     d_out, dq = matrix_of(job.out_rows, task), matrix_of(job.dq_rows, task)
@@ -141,8 +134,7 @@ def backward(jobs: Any, task: int) -> None:
         if tile == 0 and head == 0:
             dk_sum, dv_sum, slot = job.dk, job.dv, sample
             if job.first_group:
-                fill(plane(dk_sum, sample, 0), n.nodes * n.heads * n.key_dim, 0.0)
-                fill(plane(dv_sum, sample, 0), n.nodes * n.heads * n.value_dim, 0.0)
+                clear_sample(dk_sum, dv_sum, n, sample)
         if head == 0 or item == first:
             find_cells(nodes, deaf, job.tables, n, sample, tile)
         variant = _variant(job.bias, job.tables, tile)
@@ -152,18 +144,17 @@ def backward(jobs: Any, task: int) -> None:
         warm(job.k, sensors, n.key_dim)
         gather(dk, dk_sum, slot, head, nodes, 0, n.sensors, bin_)
         gather(dv, dv_sum, slot, head, nodes, 0, n.sensors, bin_)
-        if n.updates >= FEW:
-            transpose(k_t, k, n.lanes, 0, n.key_dim)
-            transpose(v_t, v, n.lanes, 0, n.value_dim)
+        transpose(k_t, k, n.lanes, 0, n.key_dim)
+        transpose(v_t, v, n.lanes, 0, n.value_dim)
         warm(job.v, sensors, n.value_dim)
         for start in range(0, n.updates, CHUNK):
             rows = min(CHUNK, n.updates - start)
             gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
             gather(d_out, job.out, sample, head, nodes, n.lanes + start, rows, zeros)
             gather(dq, job.dq, sample, head, nodes, n.lanes + start, rows, bin_)
-            _score(alpha, q, k, k_t, rows, n.key_dim, n)
+            multiply(alpha, q, k_t, rows, n.key_dim, n.lanes)
             warm(job.q, part(updates, start, rows), n.key_dim)
-            _score(d_alpha, d_out, v, v_t, rows, n.value_dim, n)
+            multiply(d_alpha, d_out, v_t, rows, n.value_dim, n.lanes)
             warm(job.out, part(updates, start, rows), n.value_dim)
             normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
             warm(job.dq, part(updates, start, rows), n.key_dim)
@@ -181,21 +172,3 @@ def backward(jobs: Any, task: int) -> None:
 @step
 def _variant(bias: Bias, tables: Any, tile: int) -> int:
     return int(tables.variant[tile]) if bias.variants > 1 else 0
-
-
-@step
-def _blank_rows(blank: Scratch, task: int) -> tuple[Floats, Floats]:
-    rows = matrix_of(blank, task)
-    fill(rows[0], 2 * blank.stride, 0.0)
-    return rows[0], rows[1]
-
-
-@step
-def _score(out: Matrix, x: Matrix, y: Matrix, y_t: Matrix, rows: int, dim: int, n: Sizes) -> None:
-    """`out = x·yᵀ`."""
-    if n.updates >= FEW:
-        multiply(out, x, y_t, rows, dim, n.lanes)
-        return
-    for row in range(rows):
-        for lane in range(0, n.lanes, WIDTH):
-            store(out[row], lane, dots(x[row], y, lane, dim))

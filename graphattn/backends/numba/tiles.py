@@ -1,11 +1,15 @@
 """Setting up the kernels of pattern + `dot`, one launch for each group of tiles."""
 
 from collections.abc import Sequence
+from types import ModuleType
 
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from graphattn.backends.fused import new_features
+from graphattn.backends.numba import cell_kernels
 from graphattn.backends.numba import tile_kernels as kernels
 from graphattn.backends.numba.job import (
     NOWHERE,
@@ -18,6 +22,7 @@ from graphattn.backends.numba.job import (
     whole_vectors,
 )
 from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.simd import WIDTH
 from graphattn.backends.numba.tile_cells import Sizes, Tables
 from graphattn.backends.numba.tile_softmax import Bias
 from graphattn.graphs.tables import Group
@@ -35,8 +40,9 @@ def forward(
     out = inputs.new_like(inputs.v)
     for index, group in enumerate(groups):
         if len(group.update):
-            job, _memory = inputs.job(index, group, out)
-            launch(kernels.forward, job)
+            module, group = _plan(group)
+            job, _memory = inputs.job(index, group, out, module)
+            launch(module.forward, job)
     return trimmed(out, v)
 
 
@@ -54,9 +60,12 @@ def backward(
     dq, dk, dv = inputs.new_like(inputs.q), new_features(inputs.k), new_features(inputs.v)
     d_biases, first_group = [], True
     for index, group in enumerate(groups):
-        job, _memory = inputs.job(index, group, d_out)
+        updates, sensors = group.update.shape[1], group.sensor.shape[1]
+        module, group = _plan(group)
+        job, _memory = inputs.job(index, group, d_out, module)
         n = job.sizes
-        d_bias = q.new_zeros(job.tasks, n.heads, job.bias.variants, n.updates, n.lanes)
+        stride = sensors if module is cell_kernels else n.lanes
+        d_bias = q.new_zeros(job.tasks, n.heads, job.bias.variants, updates, stride)
         if n.tiles:
             spills = _Spills(job, group, dk, dv)
             job = job._replace(
@@ -67,12 +76,23 @@ def backward(
                 spill=kernels.Spill(*map(strided, spills.sums)),
                 first_group=int(first_group),
             )
-            launch(kernels.backward, job)
+            launch(module.backward, job)
             spills.add_to(dk, dv)
             first_group = False
         if job.bias.variants:
-            d_biases.append(d_bias[..., : n.sensors].sum(0))
+            d_biases.append(d_bias[..., :sensors].sum(0))
     return [trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), *d_biases]
+
+
+def _plan(group: Group) -> tuple[ModuleType, Group]:
+    """The kernels that suit a group, and its tables as they read them."""
+    tiles, updates = group.update.shape
+    if updates > 1 or tiles < WIDTH // 2:
+        return kernels, group
+    spare = -tiles % WIDTH
+    update, sensor = (F.pad(table, (0, 0, 0, spare), value=-1) for table in group[:2])
+    sensor = rearrange(sensor, "(strip lane) cell -> strip (cell lane)", lane=WIDTH).contiguous()
+    return cell_kernels, Group(update.view(-1, WIDTH), sensor, F.pad(group.variant, (0, spare)))
 
 
 class _Inputs:
@@ -90,11 +110,14 @@ class _Inputs:
         """Room for a row an update cell. No kernel writes those of padding."""
         return new_features(tensor) if self.mask is None else new_features(tensor).zero_()
 
-    def job(self, index: int, group: Group, out: Tensor) -> tuple[kernels.Job, Tensor]:
+    def job(
+        self, index: int, group: Group, out: Tensor, module: ModuleType
+    ) -> tuple[kernels.Job, Tensor]:
         batch, heads, nodes, key_dim = self.q.shape
         (tiles, updates), sensors = group.update.shape, group.sensor.shape[1]
         lanes, value_dim = whole_vectors(sensors), self.v.shape[-1]
         tasks, chunk = task_count(batch * tiles * heads), min(updates, kernels.CHUNK)
+        by_tile = module is kernels
         memory, scratch = allocate(
             tasks,
             blank=(2, max(key_dim, value_dim)),
@@ -102,10 +125,10 @@ class _Inputs:
             deaf=(1, lanes),
             **dict.fromkeys(("q_rows", "out_rows", "dq_rows"), (chunk, 0)),
             **dict.fromkeys(("k_rows", "v_rows", "dk_rows", "dv_rows"), (lanes, 0)),
-            k_t=(key_dim, lanes),
-            v_t=(value_dim, lanes),
-            alpha=(chunk, lanes),
-            d_alpha=(chunk, lanes),
+            k_t=(key_dim * by_tile, lanes),
+            v_t=(value_dim * by_tile, lanes),
+            alpha=(chunk if by_tile else 1, lanes),
+            d_alpha=(chunk if by_tile else 1, lanes),
         )
         bias = Bias(0, NOWHERE, floats_at(None))
         if index < len(self.biases):
