@@ -75,10 +75,7 @@ def test_the_wheel_trains_beside_a_users_own_patterns_and_cli(tmp_path):
     ("code", "allowed"),
     [
         ("import graphattn, graphattn.patterns", set()),
-        (
-            "from graphattn.cli.app import build_app; build_app()(['--help'], standalone_mode=False)",
-            set(),
-        ),
+        ("from graphattn.cli import main\ntry: main(['--help'])\nexcept SystemExit: pass", set()),
         ("from graphattn import *", {"torch"}),
     ],
 )
