@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from graphattn.cli.console import quoted, show, show_table, tell
+from graphattn.cli.heap import keep_freed_memory
 from graphattn.cli.options import Backend, Device, Workers
 from graphattn.errors import InputError
 
@@ -69,6 +70,7 @@ def command(
             "command with it and with --output"
         )
 
+    keep_freed_memory()
     try:
         with reporter() as progress:
             how: dict[str, Any] = {"jobs": jobs, "measure": measure, "reporter": progress}

@@ -8,6 +8,7 @@ import typer
 from typer import Option
 
 from graphattn.cli.console import quoted, show, tell
+from graphattn.cli.heap import keep_freed_memory
 from graphattn.cli.options import Backend, Device, Workers
 from graphattn.errors import InputError
 
@@ -81,6 +82,7 @@ def command(
         flag = "--config" if config else "--output"
         raise InputError(f"{flag} contradicts --resume: a run keeps its settings and its folder")
 
+    keep_freed_memory()
     try:
         with reporter() as progress:
             if resume:

@@ -71,9 +71,13 @@ def is_exporting() -> bool:
 
 def new_features(like: Tensor, batch: int | None = None) -> Tensor:
     """An empty `(batch, heads, nodes, dim)` whose heads join without a copy."""
-    own_batch, heads, nodes, dim = like.shape
-    size = (own_batch if batch is None else batch, heads, nodes, dim)
-    return like.new_empty_strided(size, (nodes * heads * dim, dim, heads * dim, 1))
+    size = like.shape if batch is None else (batch, *like.shape[1:])
+    return like.new_empty_strided(size, feature_strides(like))
+
+
+def feature_strides(like: Tensor) -> tuple[int, ...]:
+    _, heads, nodes, dim = like.shape
+    return nodes * heads * dim, dim, heads * dim, 1
 
 
 def define_op(

@@ -248,3 +248,28 @@ with ThreadPoolExecutor(2) as pool:
 """,
         NUMBA_THREADING_LAYER="workqueue",
     )
+
+
+def test_memory_is_reused_only_after_every_view_of_a_result_is_gone():
+    from graphattn.backends.numba import pool
+
+    graph = ga.Graph.from_pattern("window(4)", (64, 68))
+    x = torch.randn(1, 2, graph.nodes, 32)
+    assert 4 * x.numel() >= pool.LEAST_BYTES
+    out = ga.attention(x, x, x, graph, backend="numba")
+    address, view, expected = out.data_ptr(), out[0, 1].numpy(), out[0, 1].clone()
+    del out
+    other = ga.attention(x, x, 2 * x, graph, backend="numba")
+    assert other.data_ptr() != address
+    assert torch.equal(torch.from_numpy(view), expected)
+    del view
+    assert ga.attention(x, x, x, graph, backend="numba").data_ptr() == address
+
+
+def test_idle_memory_is_bounded(monkeypatch):
+    from graphattn.backends.numba import pool
+
+    monkeypatch.setattr(pool, "MOST_IDLE_BYTES", 3 * pool.LEAST_BYTES)
+    held = [pool.new_features(torch.empty(1, 1, 2**14, 16)) for _ in range(5)]
+    del held
+    assert len(pool._idle) == 3

@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, ccallback, serialize
+from numba.core.runtime import rtsys
 
 from graphattn.backends.numba.simd import WIDTH
 
@@ -34,7 +35,9 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            result = super().load_overload(signature, context)
+            # Numba would first import its whole library, which finished machine code never uses.
+            rtsys.initialize(context)
+            result = self._load_overload(signature, context)
         except Exception:
             result = None
             with contextlib.suppress(OSError):

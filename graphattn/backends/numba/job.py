@@ -1,8 +1,8 @@
 """What a kernel is told: a named tuple of 8-byte fields, passed as one C structure."""
 
+import functools
 import struct
 import typing
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NewType
 
 import torch
@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from graphattn.backends.fused import new_features
 from graphattn.backends.numba.matrix import MATRIX, Matrix
+from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.simd import FLOATS, WIDTH, Floats, advance, instruction, step
 
 # Addresses outside a kernel, and pointers inside it.
@@ -139,14 +139,24 @@ def numba_type(kind: Any) -> Any:
 
 
 def packed(job: tuple[Any, ...]) -> bytes:
-    fields = list(_flattened(job))
-    layout = "".join("d" if isinstance(field, float) else "q" for field in fields)
-    return struct.pack(layout, *fields)
+    kind: Any = type(job)
+    return struct.pack(_layout(kind), *_flattened(job))
 
 
-def _flattened(job: tuple[Any, ...]) -> Iterator[int | float]:
+@functools.cache
+def _layout(kind: Any) -> str:
+    if kind in _FIELD_TYPES:
+        return "d" if kind is float else "q"
+    return "".join(map(_layout, typing.get_type_hints(kind).values()))
+
+
+def _flattened(job: tuple[Any, ...]) -> list[int | float]:
+    fields: list[int | float] = []
     for field in job:
-        if isinstance(field, tuple):
-            yield from _flattened(field)
+        if type(field) in (Strided, Scratch):
+            fields += field
+        elif isinstance(field, tuple):
+            fields += _flattened(field)
         else:
-            yield field
+            fields.append(field)
+    return fields

@@ -21,6 +21,7 @@ from graphattn.backends.numba.simd import (
     emit_shuffle,
     emit_splat,
     emit_store,
+    inlined,
     instruction,
     load,
     splat,
@@ -86,7 +87,7 @@ def _panel(vectors: int, transposed: bool) -> Callable[..., None]:
     """The step that computes `vectors` vectors of every row of a product."""
     six, four, one = (_block(rows, vectors, transposed) for rows in (6, 4, 1))
 
-    @step
+    @inlined
     def panel(
         out: Matrix, x: Matrix, y: Matrix, rows: int, column: int, depth: int, add: bool
     ) -> None:
@@ -130,13 +131,13 @@ def _product(transposed: bool) -> Callable[..., None]:
 _plain, _of_transposed = _product(transposed=False), _product(transposed=True)
 
 
-@step
+@inlined
 def multiply(out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int) -> None:
     """`out = x·y` for `x` of `rows × depth` and `y` of `depth × columns`."""
     _plain(out, x, y, rows, depth, columns, 0)
 
 
-@step
+@inlined
 def add_transposed_product(
     out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int
 ) -> None:

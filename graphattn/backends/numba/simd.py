@@ -62,6 +62,11 @@ def step(function: Function) -> Function:
     return numba.njit(function, error_model="numpy", **options)  # type: ignore[no-any-return]
 
 
+def inlined(function: Function) -> Function:
+    """A step that is pasted into its callers. Every level of calls compiles all below it again."""
+    return numba.njit(function, inline="always")  # type: ignore[no-any-return]
+
+
 # Emitters of LLVM instructions. `b` is an `ir.IRBuilder`.
 
 

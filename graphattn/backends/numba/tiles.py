@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from types import ModuleType
 
-import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from graphattn.backends.fused import new_features
 from graphattn.backends.numba import cell_kernels
 from graphattn.backends.numba import tile_kernels as kernels
 from graphattn.backends.numba.job import (
@@ -22,6 +20,7 @@ from graphattn.backends.numba.job import (
     whole_vectors,
 )
 from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.simd import WIDTH
 from graphattn.backends.numba.tile_cells import Sizes, Tables
 from graphattn.backends.numba.tile_softmax import Bias
@@ -170,16 +169,17 @@ class _Spills:
             sample, start = divmod(first, per_sample)
             if start:
                 end = start + last - first
-                sensors = group.sensor[start // job.sizes.heads : -(-end // job.sizes.heads)]
-                low = torch.where(sensors < 0, job.sizes.nodes, sensors).min()
+                tiles = slice(start // job.sizes.heads, -(-end // job.sizes.heads))
+                sensors = group.sensor.numpy()[tiles]
+                low = sensors.min(where=sensors >= 0, initial=job.sizes.nodes)
                 self.ranges.append((task, sample, slice(int(low), int(sensors.max()) + 1)))
         count = job.tasks if self.ranges else 0
         self.sums = [new_features(total, batch=count) for total in (dk, dv)]
         for task, _, span in self.ranges:
             for own in self.sums:
-                own[task, :, span] = 0
+                own[task, :, span].zero_()
 
     def add_to(self, dk: Tensor, dv: Tensor) -> None:
         for task, sample, span in self.ranges:
             for total, own in zip((dk, dv), self.sums, strict=True):
-                total[sample, :, span] += own[task, :, span]
+                total[sample, :, span].add_(own[task, :, span])

@@ -20,6 +20,7 @@ from graphattn.backends.numba.simd import (
     WIDTH,
     Floats,
     advance,
+    inlined,
     load,
     step,
     store,
@@ -170,7 +171,7 @@ def _rows(
     return table
 
 
-@step
+@inlined
 def _score(
     scores: Matrix,
     rows: Matrix,
@@ -186,7 +187,7 @@ def _score(
     multiply(scores, _rows(rows, k, s, item, 0, s.nodes, zeros), q_t, s.nodes, s.key_dim, s.lanes)
 
 
-@step
+@inlined
 def _select(marks: Matrix, stride: int, s: Setup, found: Floats, picks: int) -> None:
     """Turn scores into marks. With `picks` 0, `found` holds the thresholds already."""
     for lane in range(0, s.lanes, WIDTH):
