@@ -50,7 +50,13 @@ def with_backward(step: Step) -> Callable[[], object]:
 
 def on_threads(count: int, work: Callable[[], object]) -> Callable[[], object]:
     """Many calls in a row, since a thread that has gone to sleep takes a while to wake."""
-    return lambda: (torch.set_num_threads(count), [work() and None for _ in range(REPEATS)])
+
+    def repeat() -> None:
+        torch.set_num_threads(count)
+        for _ in range(REPEATS):
+            work()
+
+    return repeat
 
 
 def scaling() -> None:
@@ -76,10 +82,13 @@ def batch_of_one() -> None:
             lambda: ga.softmax_sum(builder(q, k, (16, 16)), v, additive=(s, t)), (q, k, v)
         ),
     }
-    for name, step in steps.items():
-        works = {str(count): on_threads(count, with_backward(step)) for count in (1, 2)}
+    images, kernel = torch.randn(16, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    cases = {f"{name}, batch 1": with_backward(step) for name, step in steps.items()}
+    cases["torch's convolution, for scale"] = lambda: torch.conv2d(images, kernel)
+    for name, work in cases.items():
+        works = {str(count): on_threads(count, work) for count in (1, 2)}
         one, two = (t.median / REPEATS for t in interleaved(works, "cpu", seconds=2).values())
-        print(f"{name}, batch 1: {1e3 * one:.2f} ms on one thread, {1e3 * two:.2f} ms on two")
+        print(f"{name}: {1e3 * one:.2f} ms on one thread, {1e3 * two:.2f} ms on two")
 
 
 def compiling() -> None:

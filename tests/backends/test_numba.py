@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_agrees, results, skip_unless_available
+from cases import assert_agrees, random_pattern, results, skip_unless_available
 
 import graphattn as ga
 from graphattn.backends import dispatch
@@ -65,10 +65,13 @@ def test_any_thread_count_is_right_repeats_and_is_left_alone(layer, threads, cou
     assert torch.get_num_threads() == count
 
 
-def test_tasks_that_share_a_sample_with_global_tokens_and_wrapping(threads):
-    threads(4)
-    graph = ga.Graph.from_pattern("square(2, 4, border='wrap')", (6, 8), global_tokens=2)
-    q, k, v = (torch.randn(1, 3, 50, 16, requires_grad=True) for _ in range(3))
+@pytest.mark.parametrize("seed", range(40))
+def test_tasks_that_share_a_sample(threads, seed):
+    threads(2 + seed % 6)
+    pattern, grid = random_pattern(seed) if seed % 4 else ("cross", (9, 11))
+    graph = ga.Graph.from_pattern(pattern, grid, global_tokens=seed % 3 // 2)
+    shape = (1 + seed % 5 // 3, 1 + seed % 3, graph.nodes, 20)
+    q, k, v = (torch.randn(shape, requires_grad=True) for _ in range(3))
     assert_agrees(lambda backend: ga.attention(q, k, v, graph, backend=backend), [q, k, v], "numba")
 
 
@@ -162,7 +165,7 @@ def fenced(*shape, at_end):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
-@pytest.mark.parametrize(("grid", "dim"), [((5, 9), 16), ((4, 4), 32), ((1, 3), 5)])
+@pytest.mark.parametrize(("grid", "dim"), [((5, 9), 16), ((4, 4), 32), ((3, 7), 27), ((1, 3), 5)])
 def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
     nodes = grid[0] * grid[1]
     q, k, v, d_out = (fenced(2, 2, nodes, dim, at_end=at_end) for _ in range(4))

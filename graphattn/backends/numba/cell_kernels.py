@@ -13,6 +13,7 @@ from graphattn.backends.numba.simd import (
     LOWEST_POWER,
     WIDTH,
     Floats,
+    counting_from,
     exp,
     fma,
     load,
@@ -26,7 +27,6 @@ from graphattn.backends.numba.simd import (
 from graphattn.backends.numba.tile_cells import (
     Sizes,
     blank_rows,
-    clear_sample,
     find_cells,
     gather,
     next_place,
@@ -34,6 +34,7 @@ from graphattn.backends.numba.tile_cells import (
     share,
 )
 from graphattn.backends.numba.tile_softmax import Bias
+from graphattn.backends.numba.tile_sums import clear, gather_sums, owned
 
 _MIXED = -1
 
@@ -71,12 +72,13 @@ def backward(jobs: Any, task: int) -> None:
     alpha, d_alpha = matrix_of(job.alpha, task)[0], matrix_of(job.d_alpha, task)[0]
     first, last = share(n, task, job.tasks)
     sample, strip, head = place_of(n, first)
-    dk, dv, slot = job.spill.dk, job.spill.dv, task
+    own_from = 0
     for item in range(first, last):
-        if strip == 0 and head == 0:
-            dk, dv, slot = job.dk, job.dv, sample
+        if item == first or (strip == 0 and head == 0):
+            own_from, own_to = owned(job.dk, n, task, sample, first, last)
             if job.first_group:
-                clear_sample(dk, dv, n, sample)
+                clear(job.dk.total, sample, own_from, own_to)
+                clear(job.dv.total, sample, own_from, own_to)
         if head == 0 or item == first:
             find_cells(nodes, deaf, job.tables, n, sample, strip)
         gather(own, job.q, sample, head, nodes, n.lanes, WIDTH, zeros)
@@ -93,9 +95,9 @@ def backward(jobs: Any, task: int) -> None:
         for place in range(0, n.lanes, WIDTH):
             store(d_alpha, place, load(d_alpha, place) * job.scale)
 
-        gather(rows, dv, slot, head, nodes, 0, n.lanes, bin_)
+        gather_sums(rows, job.dv, (task, sample, head), nodes, n.lanes, own_from, bin_)
         _scatter(rows, alpha, d_out, n.lanes, n.value_dim)
-        gather(rows, dk, slot, head, nodes, 0, n.lanes, bin_)
+        gather_sums(rows, job.dk, (task, sample, head), nodes, n.lanes, own_from, bin_)
         _scatter(rows, d_alpha, own, n.lanes, n.key_dim)
         gather(own, job.dq, sample, head, nodes, n.lanes, WIDTH, bin_)
         _mix(own, d_alpha, k, n.lanes, n.key_dim)
@@ -139,16 +141,17 @@ def _sum_bias(bias: Bias, d_logits: Floats, variants: Any, n: Sizes, strip: int,
     """Add to the gradient of table number `own`, counted over tasks and heads."""
     if not bias.variants:
         return
+    sums: Floats = bias.gradient
     cells, common = n.lanes // WIDTH, _common_variant(bias, variants, strip)
     if common != _MIXED:
         start = (own * bias.variants + common) * cells
         for cell in range(cells):
-            bias.gradient[start + cell] += total(load(d_logits, cell * WIDTH))
+            sums[start + cell] += total(load(d_logits, cell * WIDTH))
         return
     for lane in range(WIDTH):
         start = (own * bias.variants + variants[strip * WIDTH + lane]) * cells
         for cell in range(cells):
-            bias.gradient[start + cell] += d_logits[cell * WIDTH + lane]
+            sums[start + cell] += d_logits[cell * WIDTH + lane]
 
 
 @step
@@ -179,7 +182,7 @@ def _unnormalise(gradient: Floats, alpha: Floats, length: int) -> None:
 @step
 def _mix(out: Matrix, weights: Floats, x: Matrix, length: int, dim: int) -> None:
     for column in range(0, dim, WIDTH):
-        mix_lanes(out, weights, x, length, column)
+        mix_lanes(out, weights, x, length, min(column, dim - WIDTH))
 
 
 @step
@@ -187,6 +190,7 @@ def _scatter(out: Matrix, weights: Floats, x: Matrix, length: int, dim: int) -> 
     """Add each lane's row of `x`, weighted, to the rows of its sensors."""
     for lane in range(WIDTH):
         for column in range(0, dim, WIDTH):
-            own = load(x[lane], column)
+            start = min(column, dim - WIDTH)
+            own = where(counting_from(start) < column, 0, load(x[lane], start))
             for place in range(lane, length, WIDTH):
-                store(out[place], column, fma(own, weights[place], load(out[place], column)))
+                store(out[place], start, fma(own, weights[place], load(out[place], start)))

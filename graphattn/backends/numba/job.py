@@ -68,14 +68,20 @@ def whole_vectors(length: int) -> int:
 
 
 def vector_rows(tensor: Tensor) -> Tensor:
-    """`tensor` with a last axis of contiguous, whole vectors. Usually it is that already."""
-    if missing := -tensor.shape[-1] % WIDTH:
-        tensor = F.pad(tensor, (0, missing))
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    """`tensor`, contiguous and with whole vectors on its last axis."""
+    missing = -tensor.shape[-1] % WIDTH
+    return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
+
+
+def feature_rows(tensor: Tensor) -> Tensor:
+    """`tensor` with contiguous rows of at least one vector. Usually that takes no copy."""
+    if tensor.shape[-1] >= WIDTH and tensor.stride(-1) == 1:
+        return tensor
+    return F.pad(tensor, (0, max(WIDTH - tensor.shape[-1], 0))).contiguous()
 
 
 def trimmed(result: Tensor, like: Tensor) -> Tensor:
-    """`result` without the lanes that `vector_rows` added to `like`."""
+    """`result` without the lanes that `feature_rows` added to `like`."""
     if result.shape == like.shape:
         return result
     return new_features(like).copy_(result[..., : like.shape[-1]])

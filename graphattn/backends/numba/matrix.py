@@ -1,7 +1,7 @@
 """Matrix products and transposes that work in registers.
 
-A matrix is a table of pointers to its rows, so gathered rows of a tensor need no copy. Its rows
-hold a whole number of vectors.
+A matrix is a table of pointers to its rows, so gathered rows of a tensor need no copy. A row is at
+least one vector long; where it is not a whole number, the last vector overlaps the one before.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from graphattn.backends.numba.simd import (
+    FLOAT,
     FLOATS,
     LANES,
     VECTOR,
@@ -48,12 +49,22 @@ def _zeroed_sums(b: Any, count: int) -> list[Any]:
     return [cgutils.alloca_once_value(b, ir.Constant(LANES, None)) for _ in range(count)]
 
 
-def _block(rows: int, vectors: int, transposed: bool) -> Any:
-    """The instruction for one block of a product, which it sums in `rows × vectors` registers."""
+def _without_first(b: Any, lanes: Any, value: Any) -> Any:
+    """`value` with zeros in its first `lanes` lanes."""
+    count = emit_splat(b, b.sitofp(lanes, FLOAT))
+    kept = b.fcmp_ordered(">=", ir.Constant(LANES, list(map(float, range(WIDTH)))), count)
+    return b.select(kept, value, ir.Constant(LANES, None))
 
-    @instruction(types.none, MATRIX, MATRIX, MATRIX, _INDEX, _INDEX, _INDEX, types.boolean)
+
+def _block(rows: int, vectors: int, transposed: bool) -> Any:
+    """The instruction for one block of a product, which it sums in `rows × vectors` registers.
+
+    A product with a transposed `x` adds to `out`, except in the `overlap` lanes that are done.
+    """
+
+    @instruction(types.none, MATRIX, MATRIX, MATRIX, _INDEX, _INDEX, _INDEX, _INDEX)
     def block(
-        b: Any, out: Any, x: Any, y: Any, row: Any, column: Any, depth: Any, add: Any
+        b: Any, out: Any, x: Any, y: Any, row: Any, column: Any, depth: Any, overlap: Any
     ) -> None:
         own = [_plus(b, row, i) for i in range(rows)]
         columns = [_plus(b, column, j * WIDTH) for j in range(vectors)]
@@ -70,15 +81,14 @@ def _block(rows: int, vectors: int, transposed: bool) -> Any:
                 left = emit_splat(b, b.load(place))
                 for slot, value in zip(line, right, strict=True):
                     b.store(emit_fma(b, left, value, b.load(slot)), slot)
-        with b.if_else(add) as branches:
-            for branch, adds in zip(branches, (True, False), strict=True):
-                with branch:
-                    for i, line in zip(own, sums, strict=True):
-                        target = _row(b, out, i)
-                        for j, slot in zip(columns, line, strict=True):
-                            value = b.load(slot)
-                            value = b.fadd(value, emit_load(b, target, j)) if adds else value
-                            emit_store(b, target, j, value)
+        for i, line in zip(own, sums, strict=True):
+            target = _row(b, out, i)
+            for j, slot in zip(columns, line, strict=True):
+                value = b.load(slot)
+                if transposed:
+                    value = _without_first(b, overlap, value) if vectors == 1 else value
+                    value = b.fadd(value, emit_load(b, target, j))
+                emit_store(b, target, j, value)
 
     return block
 
@@ -89,60 +99,49 @@ def _panel(vectors: int, transposed: bool) -> Callable[..., None]:
 
     @inlined
     def panel(
-        out: Matrix, x: Matrix, y: Matrix, rows: int, column: int, depth: int, add: bool
+        out: Matrix, x: Matrix, y: Matrix, rows: int, column: int, depth: int, overlap: int
     ) -> None:
         row = 0
         while row < rows:
             left = rows - row
             if left >= 6 and left != 8:
-                six(out, x, y, row, column, depth, add)
+                six(out, x, y, row, column, depth, overlap)
                 row += 6
             elif left >= 4:
-                four(out, x, y, row, column, depth, add)
+                four(out, x, y, row, column, depth, overlap)
                 row += 4
             else:
-                one(out, x, y, row, column, depth, add)
+                one(out, x, y, row, column, depth, overlap)
                 row += 1
 
     return panel
 
 
-def _product(transposed: bool) -> Callable[..., None]:
+def _product(transposed: bool) -> Callable[[Matrix, Matrix, Matrix, int, int, int], None]:
     single, double = _panel(1, transposed), _panel(2, transposed)
     widest = double if _WIDEST_BLOCK == 2 else _panel(_WIDEST_BLOCK, transposed)
 
     @step
-    def product(
-        out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int, add: int
-    ) -> None:
+    def product(out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int) -> None:
         column = 0
         while column + _WIDEST_BLOCK * WIDTH <= columns:
-            widest(out, x, y, rows, column, depth, add > 0)
+            widest(out, x, y, rows, column, depth, 0)
             column += _WIDEST_BLOCK * WIDTH
         if column + 2 * WIDTH <= columns:
-            double(out, x, y, rows, column, depth, add > 0)
+            double(out, x, y, rows, column, depth, 0)
             column += 2 * WIDTH
-        if column < columns:
-            single(out, x, y, rows, column, depth, add > 0)
+        while column < columns:
+            start = min(column, columns - WIDTH)
+            single(out, x, y, rows, start, depth, column - start)
+            column += WIDTH
 
     return product
 
 
-_plain, _of_transposed = _product(transposed=False), _product(transposed=True)
-
-
-@inlined
-def multiply(out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int) -> None:
-    """`out = x·y` for `x` of `rows × depth` and `y` of `depth × columns`."""
-    _plain(out, x, y, rows, depth, columns, 0)
-
-
-@inlined
-def add_transposed_product(
-    out: Matrix, x: Matrix, y: Matrix, rows: int, depth: int, columns: int
-) -> None:
-    """`out += xᵀ·y` for `x` of `depth × rows` and `y` of `depth × columns`."""
-    _of_transposed(out, x, y, rows, depth, columns, 1)
+multiply = _product(transposed=False)
+"""`multiply(out, x, y, rows, depth, columns)` sets `out = x·y`, for `x` of `rows × depth`."""
+add_transposed_product = _product(transposed=True)
+"""The same arguments for `out += xᵀ·y`, with `x` of `depth × rows`."""
 
 
 def _exchange(b: Any, first: Any, second: Any, span: int) -> tuple[Any, Any]:
@@ -169,19 +168,23 @@ def _transpose_square(
 
 @step
 def transpose(out: Matrix, x: Matrix, rows: int, start: int, stop: int) -> None:
-    """`out = x[:rows, start:stop]ᵀ`, in whole squares of `WIDTH`."""
+    """`out = x[:rows, start:stop]ᵀ`, in squares of `WIDTH`; less than one square becomes one."""
+    last = max(stop - WIDTH, start)
     for row in range(0, rows, WIDTH):
         for column in range(start, stop, WIDTH):
-            _transpose_square(out, column - start, row, x, row, column)
+            _transpose_square(out, min(column, last) - start, row, x, row, min(column, last))
 
 
 @instruction(VECTOR, MATRIX, MATRIX, _INDEX, _INDEX)
 def pair_dots(b: Any, x: Any, y: Any, row: Any, length: Any) -> Any:
     """In each lane `i`, the dot product of `x[i]` and `y[row + i]`."""
     sums = _zeroed_sums(b, WIDTH)
-    with cgutils.for_range_slice(b, length.type(0), length, length.type(WIDTH)) as (column, _):
+    with cgutils.for_range_slice(b, length.type(0), length, length.type(WIDTH)) as (next_, _):
+        last = _plus(b, length, -WIDTH)
+        column = b.select(b.icmp_signed("<", next_, last), next_, last)
         for i, slot in enumerate(sums):
             left = emit_load(b, _row(b, x, row.type(i)), column)
+            left = _without_first(b, b.sub(next_, column), left)
             right = emit_load(b, _row(b, y, _plus(b, row, i)), column)
             b.store(emit_fma(b, left, right, b.load(slot)), slot)
     lines = [b.load(slot) for slot in sums]
@@ -209,10 +212,11 @@ def copy(out: Matrix, x: Matrix, rows: int, columns: int) -> None:
     for row in range(rows):
         target, source = out[row], x[row]
         for column in range(0, columns, WIDTH):
-            store(target, column, load(source, column))
+            start = min(column, columns - WIDTH)
+            store(target, start, load(source, start))
 
 
 @step
 def fill(row: Any, length: int, value: float) -> None:
     for column in range(0, length, WIDTH):
-        store(row, column, splat(value))
+        store(row, min(column, length - WIDTH), splat(value))

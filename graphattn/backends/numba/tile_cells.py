@@ -70,12 +70,6 @@ def blank_rows(blank: Scratch, task: int) -> tuple[Floats, Floats]:
 
 
 @step
-def clear_sample(dk: Strided, dv: Strided, n: Sizes, sample: int) -> None:
-    fill(plane(dk, sample, 0), n.nodes * n.heads * n.key_dim, 0.0)
-    fill(plane(dv, sample, 0), n.nodes * n.heads * n.value_dim, 0.0)
-
-
-@step
 def find_cells(nodes: Any, deaf: Floats, tables: Any, n: Sizes, sample: int, tile: int) -> None:
     """List the tile's sensors and then its update cells, with −1 for absent and padded ones."""
     for cell in range(n.sensors):

@@ -25,7 +25,6 @@ from graphattn.backends.numba.tile_cells import (
     Tables,
     ahead,
     blank_rows,
-    clear_sample,
     find_cells,
     gather,
     next_place,
@@ -35,16 +34,10 @@ from graphattn.backends.numba.tile_cells import (
     warm,
 )
 from graphattn.backends.numba.tile_softmax import Bias, normalise, unnormalise
+from graphattn.backends.numba.tile_sums import Sum, clear, gather_sums, owned
 
 CHUNK = 48
 """How many update cells are scored at a time."""
-
-
-class Spill(NamedTuple):
-    """Where a task that starts inside a sample sums that sample's dK and dV, by task."""
-
-    dk: Strided
-    dv: Strided
 
 
 class Job(NamedTuple):
@@ -59,9 +52,8 @@ class Job(NamedTuple):
     out: Strided
     """The output, or in the backward pass its gradient."""
     dq: Strided
-    dk: Strided
-    dv: Strided
-    spill: Spill
+    dk: Sum
+    dv: Sum
     first_group: int
     """Whether dK and dV have yet to be cleared."""
     blank: Scratch
@@ -127,14 +119,15 @@ def backward(jobs: Any, task: int) -> None:
     alpha, d_alpha = matrix_of(job.alpha, task), matrix_of(job.d_alpha, task)
     first, last = share(n, task, job.tasks)
     upcoming = place_of(n, first)
-    dk_sum, dv_sum, slot = job.spill.dk, job.spill.dv, task
+    own_from = 0
     for item in range(first, last):
         sample, tile, head = upcoming
         upcoming = next_place(n, sample, tile, head)
-        if tile == 0 and head == 0:
-            dk_sum, dv_sum, slot = job.dk, job.dv, sample
+        if item == first or (tile == 0 and head == 0):
+            own_from, own_to = owned(job.dk, n, task, sample, first, last)
             if job.first_group:
-                clear_sample(dk_sum, dv_sum, n, sample)
+                clear(job.dk.total, sample, own_from, own_to)
+                clear(job.dv.total, sample, own_from, own_to)
         if head == 0 or item == first:
             find_cells(nodes, deaf, job.tables, n, sample, tile)
         variant = _variant(job.bias, job.tables, tile)
@@ -142,8 +135,8 @@ def backward(jobs: Any, task: int) -> None:
         gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
         gather(v, job.v, sample, head, nodes, 0, n.lanes, zeros)
         warm(job.k, sensors, n.key_dim)
-        gather(dk, dk_sum, slot, head, nodes, 0, n.sensors, bin_)
-        gather(dv, dv_sum, slot, head, nodes, 0, n.sensors, bin_)
+        gather_sums(dk, job.dk, (task, sample, head), nodes, n.sensors, own_from, bin_)
+        gather_sums(dv, job.dv, (task, sample, head), nodes, n.sensors, own_from, bin_)
         transpose(k_t, k, n.lanes, 0, n.key_dim)
         transpose(v_t, v, n.lanes, 0, n.value_dim)
         warm(job.v, sensors, n.value_dim)
@@ -162,10 +155,10 @@ def backward(jobs: Any, task: int) -> None:
             unnormalise(d_alpha, alpha, rows, n.lanes, job.scale, job.bias, place)
             add_transposed_product(dv, alpha, d_out, n.sensors, rows, n.value_dim)
             if start == 0:
-                warm(job.dk, sensors, n.key_dim)
+                warm(job.dk.total, sensors, n.key_dim)
             add_transposed_product(dk, d_alpha, q, n.sensors, rows, n.key_dim)
             if start == 0:
-                warm(job.dv, sensors, n.value_dim)
+                warm(job.dv.total, sensors, n.value_dim)
             multiply(dq, d_alpha, k, rows, n.sensors, n.key_dim)
 
 

@@ -12,11 +12,11 @@ from graphattn.backends.numba import tile_kernels as kernels
 from graphattn.backends.numba.job import (
     NOWHERE,
     allocate,
+    feature_rows,
     floats_at,
     ints_at,
     strided,
     trimmed,
-    vector_rows,
     whole_vectors,
 )
 from graphattn.backends.numba.launch import launch, task_count
@@ -24,7 +24,10 @@ from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.simd import WIDTH
 from graphattn.backends.numba.tile_cells import Sizes, Tables
 from graphattn.backends.numba.tile_softmax import Bias
+from graphattn.backends.numba.tile_sums import Spills, Sum
 from graphattn.graphs.tables import Group
+
+_NO_SUM = Sum(NOWHERE, NOWHERE, ints_at(None))
 
 
 def forward(
@@ -55,7 +58,7 @@ def backward(
     groups: Sequence[Group],
 ) -> list[Tensor]:
     """The gradients of `q`, `k`, `v` and each bias."""
-    inputs, d_out = _Inputs(q, k, v, biases, mask), vector_rows(d_out)
+    inputs, d_out = _Inputs(q, k, v, biases, mask), feature_rows(d_out)
     dq, dk, dv = inputs.new_like(inputs.q), new_features(inputs.k), new_features(inputs.v)
     d_biases, first_group = [], True
     for index, group in enumerate(groups):
@@ -66,17 +69,17 @@ def backward(
         stride = sensors if module is cell_kernels else n.lanes
         d_bias = q.new_zeros(job.tasks, n.heads, job.bias.variants, updates, stride)
         if n.tiles:
-            spills = _Spills(job, group, dk, dv)
+            spills = Spills(job.tasks, n, group.sensor, dk, dv)
+            dk_sum, dv_sum = spills.sums()
             job = job._replace(
                 bias=job.bias._replace(gradient=floats_at(d_bias)),
                 dq=strided(dq),
-                dk=strided(dk),
-                dv=strided(dv),
-                spill=kernels.Spill(*map(strided, spills.sums)),
+                dk=dk_sum,
+                dv=dv_sum,
                 first_group=int(first_group),
             )
             launch(module.backward, job)
-            spills.add_to(dk, dv)
+            spills.add()
             first_group = False
         if job.bias.variants:
             d_biases.append(d_bias[..., :sensors].sum(0))
@@ -101,7 +104,7 @@ class _Inputs:
         self, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], mask: Tensor | None
     ) -> None:
         self.scale = float(q.shape[-1] ** -0.5)
-        self.q, self.k, self.v = vector_rows(q), vector_rows(k), vector_rows(v)
+        self.q, self.k, self.v = feature_rows(q), feature_rows(k), feature_rows(v)
         self.biases = [bias.contiguous() for bias in biases]
         self.mask = None if mask is None else mask.expand(len(q), -1).long().contiguous()
 
@@ -145,41 +148,9 @@ class _Inputs:
             v=strided(self.v),
             out=strided(out),
             dq=NOWHERE,
-            dk=NOWHERE,
-            dv=NOWHERE,
-            spill=kernels.Spill(NOWHERE, NOWHERE),
+            dk=_NO_SUM,
+            dv=_NO_SUM,
             first_group=0,
             **scratch,
         )
         return job, memory
-
-
-class _Spills:
-    """Tiles share sensors, so two tasks inside one sample cannot both sum into its dK and dV.
-
-    The later task sums into memory of its own, of which it touches only its sensors' range.
-    """
-
-    def __init__(self, job: kernels.Job, group: Group, dk: Tensor, dv: Tensor) -> None:
-        per_sample = job.sizes.tiles * job.sizes.heads
-        items = job.sizes.batch * per_sample
-        self.ranges = []
-        for task in range(1, job.tasks):
-            first, last = items * task // job.tasks, items * (task + 1) // job.tasks
-            sample, start = divmod(first, per_sample)
-            if start:
-                end = start + last - first
-                tiles = slice(start // job.sizes.heads, -(-end // job.sizes.heads))
-                sensors = group.sensor.numpy()[tiles]
-                low = sensors.min(where=sensors >= 0, initial=job.sizes.nodes)
-                self.ranges.append((task, sample, slice(int(low), int(sensors.max()) + 1)))
-        count = job.tasks if self.ranges else 0
-        self.sums = [new_features(total, batch=count) for total in (dk, dv)]
-        for task, _, span in self.ranges:
-            for own in self.sums:
-                own[task, :, span].zero_()
-
-    def add_to(self, dk: Tensor, dv: Tensor) -> None:
-        for task, sample, span in self.ranges:
-            for total, own in zip((dk, dv), self.sums, strict=True):
-                total[sample, :, span].add_(own[task, :, span])

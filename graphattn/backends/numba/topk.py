@@ -10,6 +10,7 @@ from graphattn.backends.numba import topk_kernels as kernels
 from graphattn.backends.numba.job import (
     NOWHERE,
     allocate,
+    feature_rows,
     floats_at,
     strided,
     trimmed,
@@ -45,7 +46,7 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of `q`, `k`, `v`, `terms` and each table."""
     inputs = _Inputs(q, k, v, terms, tables, settings)
-    d_out, found = vector_rows(d_out), vector_rows(found).contiguous()
+    d_out, found = feature_rows(d_out), vector_rows(found)
     dq, dk, dv = new_features(inputs.q), new_features(inputs.k), new_features(inputs.v)
     d_terms = torch.empty_like(inputs.terms)
     job, _memory = inputs.job(d_out, found, backward=True)
@@ -79,8 +80,8 @@ class _Inputs:
         tables: Sequence[Tensor],
         settings: TopKSettings,
     ) -> None:
-        self.q, self.k, self.v = vector_rows(q), vector_rows(k), vector_rows(v)
-        self.terms, *self.tables = (vector_rows(x).contiguous() for x in (terms, *tables))
+        self.q, self.k, self.v = feature_rows(q), feature_rows(k), feature_rows(v)
+        self.terms, *self.tables = (vector_rows(x) for x in (terms, *tables))
         batch, heads, nodes, key_dim = self.q.shape
         self.setup = Setup(
             planes=batch * heads,
