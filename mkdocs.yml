@@ -18,7 +18,6 @@ nav:
       - Export: export.md
   - Models and speed:
       - The two models: models.md
-      - Evidence: evidence.md
       - Back ends: backends.md
       - Performance: performance.md
       - Limits: limits.md
