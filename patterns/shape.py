@@ -52,6 +52,10 @@ class Shape:
     cells: tuple[Cell, ...]
 
     def __init__(self, cells: Iterable[int | Sequence[int]]) -> None:
+        if not isinstance(cells, Iterable):
+            raise InputError(
+                f"a shape takes a list of cells such as [(0, 0), (0, 1)], got {cells!r}"
+            )
         unique: set[Cell] = set()
         for cell in cells:
             unique.add(as_cell(cell))

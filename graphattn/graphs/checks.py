@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphattn.errors import InputError
 from graphattn.graphs.numerics import autocasting
+from graphattn.patterns.limits import check_grid
 
 _AXES = ("batch", "heads", "nodes", "head_dim")
 
@@ -25,6 +26,13 @@ def check_features(name: str, tensor: object, ndim: int = 4) -> None:
 def check_floating(name: str, tensor: Tensor) -> None:
     if not tensor.is_floating_point():
         raise InputError(f"{name} must have a floating-point dtype, got {tensor.dtype}")
+
+
+def as_grid(grid: int | Sequence[int]) -> tuple[int, ...]:
+    """`check_grid`, which here lets through the symbolic sizes of a traced tensor's shape."""
+    if isinstance(grid, tuple) and grid and not any(isinstance(n, float | str) for n in grid):
+        return tuple(grid)
+    return check_grid(grid)
 
 
 def check_mask(mask: object, nodes: Sequence[int]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from graphattn.backends.dispatch import check_backend
 from graphattn.errors import InputError, by, check_choice, check_count, check_probability
 from graphattn.graphs.builders import Fixed, GraphLike, Tiled, TopK, as_builder
-from graphattn.graphs.checks import check_device, check_floating, check_mask
+from graphattn.graphs.checks import as_grid, check_device, check_floating, check_mask
 from graphattn.graphs.graph import Graph, Options
 from graphattn.graphs.numerics import autocasting
 from graphattn.graphs.tables import decode
@@ -191,13 +191,13 @@ class GraphAttention(nn.Module):
             check_device("mask", mask, "x", x)
             if len(mask) not in (1, len(x)):
                 raise InputError(f"the padding mask has {len(mask)} samples but x has {len(x)}")
-        nodes = math.prod(x.shape[1:-1])
+        nodes, grid = math.prod(x.shape[1:-1]), None if grid is None else as_grid(grid)
         if x.ndim > 3:
             sizes = tuple(x.shape[1:-1])
-            if grid is not None and tuple(grid) != sizes:
-                raise InputError(f"x has a {by(sizes)} grid, got grid={tuple(grid)}")
+            if grid is not None and grid != sizes:
+                raise InputError(f"x has a {by(sizes)} grid, got grid={grid}")
         else:
-            sizes = tuple(grid or self.grid or (nodes - self.global_tokens,))
+            sizes = grid or self.grid or (nodes - self.global_tokens,)
         if min(sizes) < 1 or math.prod(sizes) + self.global_tokens != nodes:
             leaders = f" with {self.global_tokens} global tokens" if self.global_tokens else ""
             raise InputError(

@@ -138,6 +138,10 @@ def test_auto_gives_true_forward_derivatives(layer):
     torch.testing.assert_close(*tangents)
 
 
+def test_full_attention_has_forward_derivatives_too():
+    test_auto_gives_true_forward_derivatives(ga.GraphAttention(48, 3, "full"))
+
+
 def test_a_flop_counter_sees_the_attention(layer):
     from torch.utils.flop_counter import FlopCounterMode
 

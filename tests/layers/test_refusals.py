@@ -82,6 +82,8 @@ def test_making_a_layer(change, message):
         ({"x": TOKENS.flatten(1, 2)}, "pattern is 2-D but the grid is 1-D"),
         ({"x": TOKENS.flatten(1, 2), "grid": (4, 9)}, "45 tokens but the 4×9 grid has 36"),
         ({"x": TOKENS, "grid": (9, 5)}, r"5×9 grid, got grid=\(9, 5\)"),
+        ({"x": TOKENS.flatten(1, 2), "grid": (5.0, 9.0)}, "whole number.*got 5.0"),
+        ({"x": TOKENS.flatten(1, 2), "grid": 45}, "pattern is 2-D but the grid is 1-D"),
         ({"x": TOKENS.double()}, "x is torch.float64 but the layer is torch.float32"),
         ({"x": TOKENS.to("meta")}, "x is on meta"),
         ({"x": TOKENS, "mask": torch.ones(2, 5, 9)}, "boolean.*got torch.float32"),

@@ -46,6 +46,7 @@ def test_rotating_and_mirroring_as_numpy(turns, axes):
     ("make", "message"),
     [
         (lambda: Shape([(0, 0), (1,)]), "1, 2 or 3 coordinates"),
+        (lambda: Shape(3), "list of cells.*got 3"),
         (lambda: Shape([(0.5, 1)]), "whole numbers, got"),
         (lambda: Shape.from_mask([[0.5]]), "True and False"),
         (lambda: ELL | Shape([1]), "2-D shape with a 1-D"),

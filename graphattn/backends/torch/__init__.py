@@ -1,4 +1,4 @@
-"""Plain torch operations: any device, any order of derivative, exportable."""
+"""Plain torch operations: any device, exportable."""
 
 from torch import Tensor
 

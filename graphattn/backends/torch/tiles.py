@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, prepared
-from graphattn.backends.fused import is_exporting
+from graphattn.backends.fused import is_exporting, is_transformed
 from graphattn.graphs.numerics import masked_softmax
 from graphattn.graphs.tables import Group
 from graphattn.graphs.tiles import TileGraph
@@ -55,7 +55,7 @@ def _gather(x: Tensor, table: Tensor) -> Tensor:
 
 def _suits_sdpa(call: Call, scores: Dot, graph: TileGraph) -> bool:
     """Whether this is ordinary attention, for which torch has fused kernels."""
-    if graph.pattern or graph.mask is not None:
+    if graph.pattern or graph.mask is not None or is_transformed():
         return False
     # With a bias, the passes of the ONNX exporter disagree about the strides of SDPA's result.
     if scores.biases is not None and (graph.global_tokens or is_exporting()):

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from torch import Tensor
 
 from graphattn.errors import InputError, by, check_count
-from graphattn.graphs.checks import check_alike, check_features
+from graphattn.graphs.checks import as_grid, check_alike, check_features
 from graphattn.graphs.topk import MAX_NODES
 from graphattn.patterns.limits import check_limit
 
@@ -22,7 +22,7 @@ def check_amount(k: object) -> int | float:
 
 def split_nodes(nodes: int, grid: Sequence[int] | None) -> tuple[tuple[int, ...], int]:
     """The grid, and the number of global tokens before it."""
-    sizes = (nodes,) if grid is None else tuple(grid)
+    sizes = (nodes,) if grid is None else as_grid(grid)
     if (cells := math.prod(sizes)) > nodes or min(sizes) < 1:
         raise InputError(f"q has {nodes:,} tokens but the {by(sizes)} grid has {cells:,}")
     return sizes, nodes - cells
