@@ -57,8 +57,9 @@ def main() -> int:
             passed[f"train {model} in {precision}"] = learns(model, precision, device)
     if "bench" in parts:
         flags = ("--device", device, "--dtype", "bfloat16", "--batch", options.batch)
-        for target in ("octagon", "topk", "pat_s"):
-            passed[f"bench {target}"] = python("-m", "graphattn", "bench", target, *flags)
+        # NATTEN has only neighbourhoods, and no position bias.
+        for target in ("octagon", "neighbourhood --no-bias", "topk", "pat_s"):
+            passed[f"bench {target}"] = python("-m", "graphattn", "bench", *target.split(), *flags)
 
     print()
     for step, success in passed.items():
