@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from graphattn.cli import options
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.errors import InputError, check_choice
+from graphattn.errors import check_choice
 
 if TYPE_CHECKING:
     from graphattn.bench.contest import Row
@@ -21,7 +20,8 @@ def command(
         str, typer.Argument(help="A pattern (name or file), topk, topk-layer, or a model.")
     ] = "octagon",
     grid: Annotated[
-        str | None, typer.Option(help="The grid, such as 56x56; for a model, the image size.")
+        str | None,
+        typer.Option(help="Sizes such as 28x40, or one for all axes; for a model, in pixels."),
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="The batch size.")] = None,
     heads: Annotated[int | None, typer.Option(min=1, help="The number of heads.")] = None,
@@ -35,8 +35,8 @@ def command(
 ) -> None:
     """Time a pattern, Top-k or a model against its peers, after checking that they agree."""
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
-    if grid is not None and not re.fullmatch(r"[1-9]\d{0,8}([xX×,][1-9]\d{0,8}){0,2}", grid):
-        raise InputError(f"--grid is one to three sizes, such as 56x56, got {grid!r}")
+    sizes = None if grid is None else options.parse_grid(grid)
+
     import torch
 
     from graphattn.bench import contest, targets
@@ -46,7 +46,7 @@ def command(
         pick_device(device or "auto"),
         getattr(torch, dtype),
         batch,
-        None if grid is None else tuple(map(int, re.findall(r"\d+", grid))),
+        sizes,
         heads,
         head_dim,
         bias,

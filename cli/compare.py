@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from graphattn.cli.console import quoted, show, show_table, tell
 from graphattn.cli.heap import keep_freed_memory
-from graphattn.cli.options import Backend, Device, Workers
+from graphattn.cli.options import Backend, Device, Workers, given_settings
 from graphattn.errors import InputError
 
 
@@ -52,15 +52,10 @@ def command(
     from graphattn.cli.progress import reporter
     from graphattn.compare.report import FILES, table
     from graphattn.training import Stopped
-    from graphattn.training.config_files import parse_assignment
 
     flags = {"model.name": model, "data": data, "epochs": epochs, "seeds": _seeds(seeds)}
     flags |= {"backend": backend, "device": device, "workers": workers}
-    changes: dict[str, Any] = {key: flags[key] for key in flags if flags[key] is not None}
-    for key, value in map(parse_assignment, settings or ()):
-        if key in changes:
-            raise InputError(f"{key} is given both as {changes[key]!r} and as {value!r}")
-        changes[key] = value
+    changes = given_settings(flags, settings)
     words = list(variants or ())
     if words and not config and words[0].lower().endswith(".toml"):
         config = Path(words.pop(0))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.cli.options import Backend, Device, Json, Run, Workers
+from graphattn.cli.options import Backend, Device, Json, Run, Workers, in_run
 
 NAME = "eval"
 
@@ -53,7 +53,7 @@ def command(
         skipped = f"; {len(scores.skipped):,} skipped" if scores.skipped else ""
         show(f"\ntop-1 {scores.top1:.2f}%{top5} on {scores.count:,} images{skipped}")
 
-    picture = confusion or (run if run.is_dir() else run.parent) / "confusion.png"
+    picture = confusion or in_run(run, "confusion.png")
     try:
         draw_confusion(scores.labels, scores.predictions, scores.classes, picture)
     except OSError as error:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.cli.options import Json, Run
+from graphattn.cli.options import Json, Run, in_run
 from graphattn.errors import InputError, by
 
 
@@ -29,8 +29,7 @@ def command(
 ) -> None:
     """Draw whom a patch hears, and how strongly, over the image and as a matrix."""
     place = None if patch is None else _parse_patch(patch)
-    run = run.expanduser()
-    picture = output or (run if run.is_dir() else run.parent) / "explain.png"
+    picture = output or in_run(run, "explain.png")
     if picture.exists() and image.exists() and picture.samefile(image):
         raise InputError(f"the picture would replace the image {image}; choose another --output")
 

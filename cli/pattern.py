@@ -1,7 +1,6 @@
 """`graphattn pattern`."""
 
 import dataclasses
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.cli.options import Json
+from graphattn.cli.options import Json, parse_grid
 from graphattn.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,8 +49,8 @@ def command(
         _list_gallery()
         return
     found = load_pattern(pattern)
-    sizes = fitting_grid(found, DEFAULT_GRIDS[found.ndim])
-    sizes = sizes if grid is None else _parse_grid(grid, found.ndim)
+    sizes = fitting_grid(found, DEFAULT_GRIDS[found.ndim]) if grid is None else parse_grid(grid)
+    sizes = sizes * found.ndim if len(sizes) == 1 else sizes
     report = found.report(sizes)
     if output:
         save_picture(draw_pattern(found, sizes), output)
@@ -86,13 +85,6 @@ def _list_gallery() -> None:
         for name, make in GALLERY.items()
     ]
     show_table(("pattern", "what it is"), rows, "<<")
-
-
-def _parse_grid(text: str, ndim: int) -> tuple[int, ...]:
-    if not re.fullmatch(r"\d{1,9}(\s*[x×, ]\s*\d{1,9})*", text.strip().lower()):
-        raise InputError(f"--grid takes sizes such as 56 or 28x40, got {text!r}")
-    sizes = tuple(map(int, re.findall(r"\d+", text)))
-    return sizes * ndim if len(sizes) == 1 else sizes
 
 
 def _fits(panel: "Panel", width: int) -> bool:

@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from graphattn.cli.console import quoted, show, tell
 from graphattn.cli.heap import keep_freed_memory
-from graphattn.cli.options import Backend, Device, Workers
+from graphattn.cli.options import Backend, Device, Workers, given_settings
 from graphattn.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,7 +56,6 @@ def command(
     """Train an image classifier. With no options: gha_nano on a sample of Fashion-MNIST."""
     from graphattn import training
     from graphattn.cli.progress import reporter
-    from graphattn.training.config_files import parse_assignment
 
     flags = {
         "recipe": recipe,
@@ -74,10 +73,7 @@ def command(
         "device": device,
         "workers": workers,
     }
-    changes: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
-    for key, value in map(parse_assignment, settings or ()):
-        if changes.setdefault(key, value) != value:
-            raise InputError(f"{key} is given twice, as {changes[key]!r} and as {value!r}")
+    changes = given_settings(flags, settings)
     if resume and (config or output):
         flag = "--config" if config else "--output"
         raise InputError(f"{flag} contradicts --resume: a run keeps its settings and its folder")

@@ -36,3 +36,8 @@ def check_probability(what: str, value: object) -> float:
 def by(sizes: Sequence[int]) -> str:
     """Sizes as messages write them: `56×56`."""
     return "×".join(str(size) for size in sizes)
+
+
+def counted(number: int, noun: str) -> str:
+    """A count as messages write it: `1 seed`, `3 seeds`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

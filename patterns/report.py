@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy as np
 
-from graphattn.errors import by
+from graphattn.errors import by, counted
 from graphattn.patterns.art import Cell
 from graphattn.patterns.lattice import period
 from graphattn.patterns.limits import check_grid, check_limit
@@ -63,11 +63,11 @@ class Report:
             connected = f"no: {self.components:,} separate parts"
         share = f"{100 * self.edges / cells**2:.3g}% of full attention"
         rows = {
-            "grid": f"{by(self.grid)}, covered by {_count(self.kernels, 'kernel')}",
+            "grid": f"{by(self.grid)}, covered by {counted(self.kernels, 'kernel')}",
             "edges": f"{self.edges:,} ({self.edges / cells:.1f} a cell, {share})",
             "multiply-adds": f"{self.multiply_adds:,} a channel",
             "connected": connected,
-            "all hear all": "never" if layers is None else f"after {_count(layers, 'layer')}",
+            "all hear all": "never" if layers is None else f"after {counted(layers, 'layer')}",
             "receptive field": _describe_field(self.receptive_field),
             "cells are sensed": _describe_sensing(self.times_sensed),
         }
@@ -168,10 +168,6 @@ def _layers_to_spread(tiling: Sequence[Tiles], sources: Ints, cells: int) -> int
     return layers
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _describe_field(field: Sequence[int]) -> str:
     last = len(field) - 1
     if not last:
@@ -184,7 +180,7 @@ def _describe_field(field: Sequence[int]) -> str:
 def _describe_sensing(times: dict[int, int]) -> str:
     usual, cells = max(times, key=lambda count: times[count]), sum(times.values())
     if len(times) == 1:
-        return f"by {_count(usual, 'kernel')} each"
+        return f"by {counted(usual, 'kernel')} each"
     shown = times if len(times) <= 3 else [usual]
     shares = ", ".join(f"{100 * times[count] / cells:.3g}% by {count:,}" for count in shown)
-    return f"by {min(times):,} to {_count(max(times), 'kernel')}: {shares}"
+    return f"by {min(times):,} to {counted(max(times), 'kernel')}: {shares}"

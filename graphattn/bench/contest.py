@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from graphattn.bench.measure import Timing, Work, interleaved, kept_for_backward, peak_memory
+from graphattn.patterns.limits import check_grid
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Setup:
     head_dim: int | None = None
     bias: bool = True
     backend: str = "auto"
+
+    def grid_or(self, default: tuple[int, ...]) -> tuple[int, ...]:
+        """The grid to use. A single size stands for every axis of `default`."""
+        sizes = self.grid or default
+        return check_grid(sizes * len(default) if len(sizes) == 1 else sizes)
 
 
 @dataclass(frozen=True)

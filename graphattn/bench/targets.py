@@ -23,7 +23,7 @@ from graphattn.models import PRESETS, create_model, preset_name
 from graphattn.models.settings import GHASettings
 from graphattn.operators.primitives import attention, softmax_sum
 from graphattn.patterns import Pattern
-from graphattn.patterns.limits import check_grid, check_limit
+from graphattn.patterns.limits import check_limit
 from graphattn.patterns.loading import load_pattern
 
 OURS = "graphattn"
@@ -62,7 +62,7 @@ def _title(what: str, grid: tuple[int, ...], batch: int, heads: int, head_dim: i
 
 
 def _pattern(name: str, pattern: Pattern, setup: Setup) -> Contest:
-    graph = pattern_graph(pattern, setup.grid or _GRIDS[pattern.ndim], 0)
+    graph = pattern_graph(pattern, setup.grid_or(_GRIDS[pattern.ndim]), 0)
     batch, heads, head_dim = setup.batch or 8, setup.heads or 3, setup.head_dim or 32
     q, k, v = (_random(setup, batch, heads, graph.nodes, head_dim) for _ in range(3))
     biases = [
@@ -104,7 +104,7 @@ def _dense_gha(
 
 
 def _topk_core(setup: Setup) -> Contest:
-    grid = check_grid(setup.grid or (16, 16))
+    grid = setup.grid_or((16, 16))
     batch, heads, head_dim = setup.batch or 16, setup.heads or 3, setup.head_dim or 64
     builder = TopK(_TOPK_SHARE, calibrate=grid).to(setup.device)
     q, k, v = (_random(setup, batch, heads, math.prod(grid), head_dim) for _ in range(3))
@@ -150,7 +150,7 @@ def _autocast(module: nn.Module, x: Tensor, setup: Setup) -> Tensor:
 
 
 def _topk_layer(setup: Setup) -> Contest:
-    grid = check_grid(setup.grid or (16, 16))
+    grid = setup.grid_or((16, 16))
     batch, heads, head_dim = setup.batch or 16, setup.heads or 3, setup.head_dim or 64
     dim, builder = heads * head_dim, TopK(_TOPK_SHARE, calibrate=grid)
     layer = GraphAttention(dim, heads, builder, "gat", backend=setup.backend)
@@ -177,8 +177,7 @@ def _model(name: str, setup: Setup) -> Contest:
     settings = PRESETS[name]
     if setup.heads or setup.head_dim or not setup.bias:
         raise InputError(f"{name} has its own heads, head size and bias; leave those options out")
-    size = setup.grid or settings.img_size
-    size = size * 2 if len(size) == 1 else size
+    size = setup.grid_or(settings.img_size)
     batch = setup.batch or (8 if max(size) > 64 else 16 if settings.width > 64 else 64)
     ours = create_model(name, img_size=size, backend=setup.backend)
     plain = create_model(name, img_size=size, backend="torch")

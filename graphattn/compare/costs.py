@@ -13,10 +13,11 @@ from torch import Tensor
 from graphattn.bench.measure import interleaved, peak_memory
 from graphattn.compare.folder import Trial, write_json
 from graphattn.data.loading import Batches, Job
+from graphattn.errors import counted
 from graphattn.models.store import load_classifier
 from graphattn.training import Config
 from graphattn.training.task import open_task
-from graphattn.training.world import pick_device
+from graphattn.training.world import cpu_threads, pick_device
 
 ROUNDS = 5
 SECONDS_A_VARIANT = 2.0
@@ -65,9 +66,7 @@ def measure_costs(trials: Sequence[Trial]) -> Costs:
         for name, each in classifiers.items()
         for kind in ("training", "inference")
     }
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads := config.threads or before)
-    try:
+    with cpu_threads(config.threads) as threads:
         times = interleaved(passes, device, rounds=ROUNDS, seconds=SECONDS_A_VARIANT * len(trials))
         costs = {
             name: Cost(
@@ -77,11 +76,9 @@ def measure_costs(trials: Sequence[Trial]) -> Costs:
             )
             for name in classifiers
         }
-    finally:
-        torch.set_num_threads(before)
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     if device.type == "cpu":
-        place = f"{threads} CPU thread{'s' * (threads > 1)}"
+        place = counted(threads, "CPU thread")
     return Costs(costs, f"batches of {len(inputs)} in {config.precision} on {place}")
 
 

@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from graphattn.compare.plan import Entry, Plan
 from graphattn.errors import InputError
-from graphattn.files import write_atomically
+from graphattn.files import lock_folder, write_atomically
 from graphattn.training.run_folder import RunFolder
 
 FORMAT = 1
@@ -89,15 +87,7 @@ class ComparisonFolder:
     def locked(self) -> Iterator[None]:
         if self.path.exists() and not self.plan.exists() and not self.unused():
             raise InputError(f"{self.path} holds something else; choose another --output")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make {self.path}: {error.strerror}") from None
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=8)  # the loader processes of a killed comparison linger a little
-        except Timeout:
-            raise InputError(f"another comparison is using {self.path}; stop it first") from None
+        lock = lock_folder(self.path, "comparison")
         try:
             yield
         finally:

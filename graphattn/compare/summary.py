@@ -7,6 +7,7 @@ from pathlib import Path
 from graphattn.compare.costs import Cost, Costs
 from graphattn.compare.folder import ComparisonFolder
 from graphattn.compare.plan import Plan
+from graphattn.errors import counted
 
 TIE = "within spread"
 
@@ -70,7 +71,7 @@ def summarise(plan: Plan, folder: ComparisonFolder, costs: Costs) -> Summary:
     settings = plan.entries[0].settings
     title = (
         f"{settings['model']['name']} on {Path(settings['data']).name}: "
-        f"{_count(settings['epochs'], 'epoch')}, {_count(len(plan.seeds), 'seed')}"
+        f"{counted(settings['epochs'], 'epoch')}, {counted(len(plan.seeds), 'seed')}"
     )
     notes = [f"Top-1 is the last epoch's, on {plan.split}."]
     if len(plan.seeds) > 1:
@@ -90,7 +91,7 @@ def summarise(plan: Plan, folder: ComparisonFolder, costs: Costs) -> Summary:
 def judge(row: Row, other: Row | None) -> Row:
     """`row` with its difference from `other`, and what can be said of it."""
     if lost := row.top1.count(None):  # the mean of the seeds that survived would flatter it
-        return replace(row, verdict=f"diverged with {lost} of {_count(len(row.top1), 'seed')}")
+        return replace(row, verdict=f"diverged with {lost} of {counted(len(row.top1), 'seed')}")
     if other is None:
         return row
     if row.mean is None or other.mean is None or None in other.top1:
@@ -103,7 +104,3 @@ def judge(row: Row, other: Row | None) -> Row:
     else:
         verdict = "better" if difference > 0 else "worse"
     return replace(row, difference=difference, verdict=verdict)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.models import baseline
+from graphattn.models import baseline, create_model
 from graphattn.models.archive import read_archive, write_archive
 from graphattn.preprocessing import Preprocessing
 
@@ -56,8 +56,6 @@ class ImageClassifier:
 
 def build_model(name: str, **settings: Any) -> nn.Module:
     """`create_model`, which here also takes `timm/NAME`."""
-    from graphattn.models import create_model  # that package imports this module
-
     if name.startswith(baseline.PREFIX):
         return baseline.Baseline(name, **settings)
     return create_model(name, **settings)

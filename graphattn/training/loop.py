@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +15,7 @@ from graphattn.training.config import Config
 from graphattn.training.learner import Learner
 from graphattn.training.optimizer import learning_rate
 from graphattn.training.plan import Plan
-from graphattn.training.records import Records
+from graphattn.training.records import Records, best_epoch
 from graphattn.training.reporter import Reporter
 from graphattn.training.run_folder import Checkpoint, RunFolder
 from graphattn.training.scoring import Scorer
@@ -40,13 +40,9 @@ class Outcome:
     lead: bool = True
 
     @property
-    def best(self) -> dict[str, Any]:
+    def best(self) -> Mapping[str, Any]:
         """The epoch that `model.safetensors` holds."""
-        return _best(self.history)
-
-
-def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
-    return max(history, key=lambda line: (line["val_top1"], -line["val_loss"]))
+        return best_epoch(self.history)
 
 
 @dataclass
@@ -155,7 +151,7 @@ class Loop:
         }
         self.progress = Progress(progress.step, [*progress.history, metrics])
         # The model goes first: if the checkpoint never follows, a resume writes it again.
-        if _best(self.progress.history) is metrics:
+        if best_epoch(self.progress.history) is metrics:
             self._write(lambda: save(self.kept, self.folder.model))
         self._save()
         self._write(lambda: self.records.update(self.progress.history))

@@ -18,6 +18,11 @@ def check_tensorboard(config: Config) -> None:
         raise InputError("tensorboard = true needs it: pip install 'graphattn[tensorboard]'")
 
 
+def best_epoch(history: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """The line with the highest top-1 accuracy, and among those the lowest loss."""
+    return max(history, key=lambda line: (line["val_top1"], -line["val_loss"]))
+
+
 class Records:
     """Brings the views up to date with a history that has been saved."""
 
@@ -36,7 +41,7 @@ class Records:
         if due and len(history) > self.drawn:
             from graphattn.viz.curves import draw_curves
 
-            draw_curves(history, self.split, self.folder.curves)
+            draw_curves(history, best_epoch(history), self.split, self.folder.curves)
             self.drawn_at, self.drawn = time.monotonic(), len(history)
 
     def _board(self, lines: Sequence[Mapping[str, Any]]) -> None:

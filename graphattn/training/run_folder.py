@@ -7,20 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock
 from torch import Tensor
 
 from graphattn.errors import InputError
-from graphattn.files import PARTIAL, write_atomically
+from graphattn.files import PARTIAL, lock_folder, write_atomically
 from graphattn.models.archive import read_archive, write_archive
 from graphattn.models.store import MODEL_FILE
 from graphattn.training.config import Config
 from graphattn.training.config_files import load_config
 
 Checkpoint = tuple[dict[str, Any], dict[str, Tensor]]
-
-# The workers of a killed training hold its lock until they notice, within five seconds.
-LOCK_SECONDS = 8.0
 
 
 class RunFolder:
@@ -33,7 +30,7 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
-        self._lock: FileLock | None = None
+        self._lock: BaseFileLock | None = None
 
     def check_unused(self) -> None:
         """Refuse a folder with anything in it, but for what a start cut short has left."""
@@ -51,21 +48,12 @@ class RunFolder:
 
     def create(self, config: Config) -> None:
         """Begin a run here, and hold its lock."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make {self.path}: {error.strerror}") from None
         self.lock()
         self.check_unused()
         self.write_config(config)
 
     def lock(self) -> None:
-        """The system releases the lock when the process ends, however it ends."""
-        self._lock = FileLock(self.path / ".lock")
-        try:
-            self._lock.acquire(timeout=LOCK_SECONDS)
-        except Timeout:
-            raise InputError(f"another training is using {self.path}; stop it first") from None
+        self._lock = lock_folder(self.path, "training")
 
     def unlock(self) -> None:
         if self._lock:

@@ -1,13 +1,12 @@
 """Starting and resuming a run."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from graphattn.errors import InputError, by
+from graphattn.models.size import count_parameters
 from graphattn.models.store import ImageClassifier
 from graphattn.training.config import MACHINE_SETTINGS, Config
 from graphattn.training.config_files import flatten
@@ -18,7 +17,7 @@ from graphattn.training.reporter import Reporter
 from graphattn.training.resolve import resolve
 from graphattn.training.run_folder import Checkpoint, RunFolder, fresh_folder
 from graphattn.training.task import open_task
-from graphattn.training.world import World, join_world
+from graphattn.training.world import World, cpu_threads, join_world
 
 
 def train(
@@ -34,7 +33,7 @@ def train(
         InputError: The settings, the data or the folder cannot be used.
         Stopped: Ctrl-C, SIGTERM, a non-finite loss or a failed save ended it early.
     """
-    with join_world(config.device) as world, _threads(config), ExitStack() as cleanup:
+    with join_world(config.device) as world, cpu_threads(config.threads), ExitStack() as cleanup:
         if output is not None:
             world.on_lead(RunFolder(output).check_unused)
         loop = _prepare(config, None, world, reporter)
@@ -59,7 +58,7 @@ def resume(
     with join_world((changes or {}).get("device", known)) as world, ExitStack() as cleanup:
         cleanup.callback(folder.unlock)
         config, checkpoint = world.on_lead(lambda: _reopen(folder, changes))
-        with _threads(config):
+        with cpu_threads(config.threads):
             loop = _prepare(config, checkpoint, world, reporter)
             del checkpoint
             world.on_lead(lambda: folder.write_config(loop.config))
@@ -113,7 +112,7 @@ def _prepare(
 
 def _run(loop: Loop, folder: RunFolder) -> Outcome:
     config, task, world, view = loop.config, loop.task, loop.world, loop.kept.preprocessing
-    parameters = sum(parameter.numel() for parameter in loop.kept.model.parameters())
+    parameters = count_parameters(loop.kept.model)
     place = world.device if world.size == 1 else f"{world.size} {world.device.type} processes"
     notes = [
         *task.dataset.notes,
@@ -130,15 +129,3 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
         loop.reporter.note(note)
     with closing(loop.learner):
         return loop.run(folder)
-
-
-@contextmanager
-def _threads(config: Config) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if config.threads:
-        torch.set_num_threads(config.threads)
-    try:
-        yield
-    finally:
-        if config.threads:
-            torch.set_num_threads(before)

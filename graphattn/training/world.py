@@ -90,6 +90,19 @@ class World:
 
 
 @contextmanager
+def cpu_threads(count: int | None) -> Iterator[int]:
+    """Have torch use `count` threads for a while, or leave it be. Gives the number in use."""
+    before = torch.get_num_threads()
+    if count:
+        torch.set_num_threads(count)
+    try:
+        yield count or before
+    finally:
+        if count:
+            torch.set_num_threads(before)
+
+
+@contextmanager
 def join_world(device: str) -> Iterator[World]:
     """Meet the other processes, if `torchrun` started any."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:

@@ -1,18 +1,16 @@
 """A comparison's accuracies, seed by seed, beside its speeds."""
 
-import io
 import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from graphattn.files import write_atomically
-from graphattn.viz.confusion import LONGEST_NAME, _legible
+from graphattn.viz.drawing import LONGEST_NAME, Fonts, save_figure
 
 STYLES = {  # by verdict
     "baseline": ("black", "s"),
@@ -37,8 +35,12 @@ class Point(NamedTuple):
 def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
     """Draw a PNG with a line for each variant. The first one's spread is a band behind them all."""
     timed = any(point.speed for point in points)
-    labels = [_label(point.name, f"variant {n}") for n, point in enumerate(points, 1)]
-    pitch = max(0.32, *(0.08 + 0.17 * len(lines) for lines, _ in labels))
+    fonts = Fonts([title, *(point.name for point in points)])
+    labels = [
+        _wrapped(point.name) if fonts.can_draw(point.name) else [f"variant {number}"]
+        for number, point in enumerate(points, 1)
+    ]
+    pitch = max(0.32, *(0.08 + 0.17 * len(lines) for lines in labels))
     figure = Figure(figsize=(9, 1.7 + pitch * len(points)), dpi=120, layout="constrained")
     ratios = (5, 2)[: 1 + timed]
     panels = figure.subplots(1, len(ratios), sharey=True, squeeze=False, width_ratios=ratios)[0]
@@ -51,28 +53,21 @@ def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(left=False)
 
-    heading, fonts = _label(title, "Comparison", most_lines=4)
-    fonts += [family for _, families in labels for family in families]
-    text: dict[str, Any] = {"parse_math": False, "family": list(dict.fromkeys(fonts))}
-    panels[0].set_yticks(range(len(points)), ["\n".join(lines) for lines, _ in labels], **text)
+    panels[0].set_yticks(range(len(points)), ["\n".join(lines) for lines in labels], **fonts.style)
     panels[0].set_ylim(len(points) - 0.5, -0.5)
-    figure.suptitle(title if len(title) <= 96 and heading[1:] else " ".join(heading), **text)
+    heading = title if fonts.can_draw(title) else "Comparison"
+    figure.suptitle(textwrap.shorten(heading, 96, placeholder="…"), **fonts.style)
     keys = []
     for verdict in dict.fromkeys(point.verdict for point in points if point.seeds):
         colour, marker = STYLES.get(verdict, OTHER)
         keys.append(Line2D([], [], color=colour, marker=marker, label=verdict))
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    write_atomically(path, picture.getvalue())
+    save_figure(figure, path)
 
 
-def _label(text: str, stand_in: str, most_lines: int = 3) -> tuple[list[str], list[str]]:
-    """`text` in lines, or `stand_in` if no font can draw it, and the fonts to use."""
-    spaced = re.sub(r",(?=\S)", ", ", text) if len(text) > LONGEST_NAME else text
-    lines = textwrap.wrap(spaced, LONGEST_NAME, max_lines=most_lines, placeholder="…")
-    drawn, families = _legible(lines, [0] * len(lines))
-    return lines if drawn == lines and text.isprintable() else [stand_in], families
+def _wrapped(name: str) -> list[str]:
+    spaced = re.sub(r",(?=\S)", ", ", name) if len(name) > LONGEST_NAME else name
+    return textwrap.wrap(spaced, LONGEST_NAME, max_lines=3, placeholder="…")
 
 
 def _draw_accuracy(axes: Axes, points: Sequence[Point]) -> None:

@@ -1,6 +1,5 @@
 """A run's loss and accuracy, epoch by epoch."""
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from graphattn.files import write_atomically
+from graphattn.viz.drawing import save_figure
 
 
-def draw_curves(history: Sequence[Mapping[str, Any]], split: str, path: Path) -> None:
+def draw_curves(
+    history: Sequence[Mapping[str, Any]], best: Mapping[str, Any], split: str, path: Path
+) -> None:
     """Draw the lines of `metrics.jsonl` as a PNG. `split` is what `val_*` was measured on."""
     figure = Figure(figsize=(9, 3.6), dpi=120, layout="constrained")
     losses, accuracy = figure.subplots(1, 2)
@@ -25,7 +26,6 @@ def draw_curves(history: Sequence[Mapping[str, Any]], split: str, path: Path) ->
         values = [line[key] for line in history]
         axes.plot(epochs, values, color=colour, label=label, marker="." if len(epochs) < 60 else "")
 
-    best = max(history, key=lambda line: (line["val_top1"], -line["val_loss"]))
     label = f"best: {best['val_top1']:.2f}% at epoch {best['epoch']}"
     accuracy.plot(best["epoch"], best["val_top1"], "o", color="black", mfc="none", label=label)
     for axes, title in ((losses, "Loss"), (accuracy, "Top-1 accuracy (%)")):
@@ -34,6 +34,4 @@ def draw_curves(history: Sequence[Mapping[str, Any]], split: str, path: Path) ->
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         axes.legend(frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    write_atomically(path, picture.getvalue())
+    save_figure(figure, path)

@@ -1,7 +1,6 @@
 """A patch's neighbours over the image, beside the adjacency matrix, as in GHA-ViT's Figure 3."""
 
 import dataclasses
-import io
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +13,12 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from graphattn.errors import by, check_choice
-from graphattn.files import write_atomically
+from graphattn.errors import by
 from graphattn.images import read_image
 from graphattn.preprocessing import Preprocessing
+from graphattn.viz.drawing import save_figure
 from graphattn.viz.neighbours import Neighbours
 
-FORMATS = (".png", ".svg", ".pdf", ".jpg")
 STRONGEST = 5
 _BACKDROP_SIDE = 512
 _RED, _YELLOW = "#ff2d2d", "#ffd400"
@@ -39,7 +37,6 @@ def draw_explanation(
     found: Neighbours, image: Image.Image, input_size: tuple[int, int], path: Path
 ) -> None:
     """Draw three panels. `image` shows the model's input, which is `input_size` pixels."""
-    check_choice("picture format", path.suffix.lower(), FORMATS)
     figure = Figure(figsize=(12, 4.1), dpi=110, layout="constrained")
     strongest, overlay, adjacency = figure.subplots(1, 3)
     heads = f"mean of {found.heads} heads" if found.head is None else f"head {found.head}"
@@ -56,9 +53,7 @@ def draw_explanation(
     _frame_patches(strongest, found, *map(range, found.weights.shape))
     _frame_patches(overlay, found, *_close_up(found))
     _draw_matrix(adjacency, found)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix.lower()[1:], bbox_inches="tight")
-    write_atomically(path, picture.getvalue())
+    save_figure(figure, path, bbox_inches="tight")
 
 
 def _draw_strongest(axes: Axes, found: Neighbours) -> None:

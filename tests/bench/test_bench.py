@@ -70,7 +70,9 @@ def test_the_bench_command(capsys):
         "graphattn",
         {"median_ms", "spread_ms"},
     )
-    assert "shifted slices" in run(capsys, *arguments)[1]
+    table = run(capsys, *arguments, "--grid", "5")[1]
+    assert "cross, 5×5, batch 8" in table
+    assert "shifted slices" in table
     for wrong, cause in ((["octagn"], "Did you mean 'octagon'"), (["--grid", "4x"], "'4x'")):
         code, _, err = run(capsys, "bench", *wrong)
         assert (code, cause in err) == (2, True)

@@ -10,7 +10,7 @@ import pytest
 from samples import results, small_config, write_folders, write_npz
 
 from graphattn.errors import InputError
-from graphattn.training import Reporter, Stopped, resume, run_folder, train
+from graphattn.training import Reporter, Stopped, resume, train
 from graphattn.training.learner import Learner
 from graphattn.training.run_folder import RunFolder
 from graphattn.training.scoring import Scorer
@@ -184,7 +184,7 @@ def test_nothing_is_overwritten(data, trained, tmp_path):
 
 
 def test_two_trainings_cannot_share_a_folder(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("graphattn.files.LOCK_SECONDS", 0.01)
     with pytest.raises(InputError, match="another training is using"):
         train(small_config(data), tmp_path, reporter=At(1, lambda: resume(tmp_path)))
 
