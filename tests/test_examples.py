@@ -3,14 +3,19 @@
 import doctest
 import importlib.util
 import re
+import runpy
 import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 import typer.main
+from samples import write_npz
 
+import graphattn as ga
 from graphattn.cli.app import build_app
 from graphattn.graphs.builders import BUILDERS
 from graphattn.operators import OPERATORS
@@ -109,3 +114,15 @@ def test_the_readme_picture_is_current():
     assert committed == octagon()._repr_svg_(), (
         "redraw it: graphattn pattern octagon --grid 18 --output docs/octagon.svg"
     )
+
+
+def test_the_script_that_registers_an_operator_trains_and_loads_it():
+    parts = blocks(ROOT / "docs/architecture.md", "python")
+    source = "\n\n".join(b["code"] for b in parts if (b["title"] or "").startswith("mine.py"))
+    Path("mine.py").write_text(source, encoding="utf-8")
+    flags = ["--data", write_npz(Path("set.npz")), "--epochs", "1", "--set", "model.op=mean"]
+    subprocess.run([sys.executable, "mine.py", "train", *flags, "--output", "run"], check=True)
+    with pytest.raises(ValueError, match=r"register_operator\('mean'\)"):
+        ga.load("run")
+    runpy.run_path("mine.py")
+    assert ga.load("run")(torch.zeros(2, 3, 12, 16)).shape == (2, 3)

@@ -39,12 +39,6 @@ def compare(
     Raises:
         InputError: A variant, the settings, the data or the folder cannot be used.
         Stopped: Ctrl-C, SIGTERM or a failed save ended it early.
-
-    Examples:
-        >>> from graphattn.compare import load_comparison
-        >>> summary = compare(load_comparison(variants=["default", "full"]))  # doctest: +SKIP
-        >>> [row.name for row in summary.rows]  # doctest: +SKIP
-        ['default', 'full']
     """
     _check_jobs(jobs)
     plan = make_plan(comparison)

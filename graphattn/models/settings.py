@@ -143,11 +143,23 @@ def _pattern_data(value: object) -> Named:
 def _graph_data(graph: object) -> Named:
     if isinstance(graph, Pattern) or (isinstance(graph, str) and in_gallery(graph)):
         return _pattern_data(graph)
-    if type(graph) is TopK or type(graph) is KNN:
-        return graph.settings()
+    if type(graph) is KNN:
+        return {"name": "knn", "k": graph.k, "dilation": graph.dilation}
+    if type(graph) is TopK:
+        return _topk_data(graph)
     if isinstance(graph, Mapping) and graph.get("within") is not None:
         return {**graph, "within": _pattern_data(graph["within"])}
     return _as_data(graph, "builder")
+
+
+def _topk_data(builder: TopK) -> Named:
+    data: dict[str, Any] = {"name": "topk", "k": builder.k, "symmetrize": builder.symmetrize}
+    data |= {"self_loops": builder.self_loops, "weights": builder.weights}
+    if builder.calibration is not None:
+        data["calibrate"] = list(builder.calibration.grid)
+    if builder.within is not None:
+        data["within"] = _pattern_data(builder.within.pattern)
+    return data
 
 
 def _as_data(value: object, kind: str) -> Named:

@@ -85,10 +85,17 @@ def load(run: str | Path, *, backend: str = "auto") -> nn.Module:
         run: A run folder, or its `model.safetensors`.
         backend: The attention back end to use.
 
+    Returns:
+        The model, with two more attributes: `classes`, the name of each logit, and `read_image`,
+            which turns an image file into the model's input, `(1, channels, height, width)`.
+
     Examples:
         >>> import graphattn as ga
         >>> model = ga.load("runs/first")  # doctest: +SKIP
-        >>> model(torch.randn(8, 1, 28, 28)).shape  # doctest: +SKIP
-        torch.Size([8, 10])
+        >>> model.classes[model(model.read_image("boot.png")).argmax()]  # doctest: +SKIP
+        'Ankle boot'
     """
-    return load_classifier(run, backend=backend).model
+    saved = load_classifier(run, backend=backend)
+    model: Any = saved.model
+    model.classes, model.read_image = saved.classes, saved.preprocessing.read
+    return saved.model

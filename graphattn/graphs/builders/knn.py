@@ -1,7 +1,6 @@
 """The builder of Vision GNN's nearest-neighbour graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.nn.functional as F
 from einops import rearrange
@@ -54,10 +53,6 @@ class KNN(nn.Module):
             global_tokens=leaders,
             dilation=self.dilation,
         )
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments as plain data, in the form that `graph=` takes."""
-        return {"name": "knn", "k": self.k, "dilation": self.dilation}
 
     def extra_repr(self) -> str:
         return f"{self.k}, dilation={self.dilation}"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,16 +75,6 @@ class TopK(nn.Module):
             within=None if self.within is None else self.within(q, k, grid),
             global_tokens=leaders,
         )
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments as plain data, in the form that `graph=` takes."""
-        data: dict[str, Any] = {"name": "topk", "k": self.k, "symmetrize": self.symmetrize}
-        data |= {"self_loops": self.self_loops, "weights": self.weights}
-        if self.calibration is not None:
-            data["calibrate"] = list(self.calibration.grid)
-        if self.within is not None and self.within.pattern is not None:
-            data["within"] = self.within.pattern.to_dict()
-        return data
 
     def extra_repr(self) -> str:
         return f"{self.k}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"
