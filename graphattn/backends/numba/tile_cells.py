@@ -3,23 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from graphattn.backends.numba.job import (
-    IntsAt,
-    Scratch,
-    Strided,
-    matrix_of,
-    plane,
-)
-from graphattn.backends.numba.matrix import (
-    Matrix,
-    fill,
-)
-from graphattn.backends.numba.simd import (
-    Floats,
-    advance,
-    prefetch,
-    step,
-)
+from graphattn.backends.numba.job import IntsAt, Scratch, Strided, matrix_of, plane
+from graphattn.backends.numba.matrix import Matrix, fill
+from graphattn.backends.numba.simd import Floats, advance, prefetch, step
 
 
 class Sizes(NamedTuple):

@@ -6,20 +6,9 @@ but the inputs is kept for it.
 
 from typing import Any, NamedTuple
 
-from graphattn.backends.numba.job import (
-    Scratch,
-    Strided,
-    ints_of,
-    matrix_of,
-)
-from graphattn.backends.numba.matrix import (
-    add_transposed_product,
-    multiply,
-    transpose,
-)
-from graphattn.backends.numba.simd import (
-    step,
-)
+from graphattn.backends.numba.job import Scratch, Strided, ints_of, matrix_of
+from graphattn.backends.numba.matrix import add_transposed_product, multiply, transpose
+from graphattn.backends.numba.simd import step
 from graphattn.backends.numba.tile_cells import (
     Sizes,
     Tables,

@@ -2,14 +2,8 @@
 
 from typing import NamedTuple
 
-from graphattn.backends.numba.job import (
-    FloatsAt,
-    Strided,
-    plane,
-)
-from graphattn.backends.numba.matrix import (
-    Matrix,
-)
+from graphattn.backends.numba.job import FloatsAt, Strided, plane
+from graphattn.backends.numba.matrix import Matrix
 from graphattn.backends.numba.simd import (
     LOWEST_POWER,
     WIDTH,

@@ -16,15 +16,7 @@ from graphattn.backends.numba.matrix import (
     transpose,
 )
 from graphattn.backends.numba.selection import find_threshold, mark_picks, score_range
-from graphattn.backends.numba.simd import (
-    WIDTH,
-    Floats,
-    advance,
-    inlined,
-    load,
-    step,
-    store,
-)
+from graphattn.backends.numba.simd import WIDTH, Floats, advance, inlined, load, step, store
 from graphattn.backends.numba.topk_rows import (
     Calibration,
     Setup,

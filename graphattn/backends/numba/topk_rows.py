@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.backends.numba.job import FloatsAt
-from graphattn.backends.numba.matrix import (
-    Matrix,
-)
+from graphattn.backends.numba.matrix import Matrix
 from graphattn.backends.numba.simd import (
     LOWEST_POWER,
     WIDTH,

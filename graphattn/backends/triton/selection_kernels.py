@@ -1,8 +1,8 @@
 """Top-k's choice, made once and kept as a bit for each pair of nodes.
 
 Every later kernel reads those bits and never ranks again, so no difference in rounding between
-two kernels can change the graph. `plan` is a `topk.TopKPlan`. A plane
-is one sample and head; `scores` has room for the planes of one launch, which start at `first`.
+two kernels can change the graph. `plan` is a `topk.TopKPlan`. A plane is one sample and head;
+`scores` has room for the planes of one launch, which start at `first`.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """The steps that the kernels share: gathering rows, multiplying them, and a running softmax.
 
-`plan` is a `launch.Plan`. Every index that meets a stride is
-64 bits wide, and every sum is float32.
+`plan` is a `launch.Plan`. Every index that meets a stride is 64 bits wide, and every sum is
+float32.
 """
 
 from typing import NamedTuple
