@@ -18,6 +18,7 @@ nav:
       - Export: export.md
   - Models and speed:
       - The two models: models.md
+      - Our evidence: evidence.md
       - Back ends: backends.md
       - Performance: performance.md
       - Limits: limits.md
