@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -33,7 +34,7 @@ def draw_confusion(
 
     fonts = Fonts(classes[number] for number in shown)
     names = [_shortened(classes[n]) if fonts.can_draw(classes[n]) else f"class {n}" for n in shown]
-    style = fonts.style | {"fontsize": 9}
+    style: dict[str, Any] = fonts.style | {"fontsize": 9}
     ticks = range(len(shown))
     axes.set_xticks(ticks, names, rotation=45, ha="right", rotation_mode="anchor", **style)
     axes.set_yticks(ticks, names, **style)
