@@ -23,7 +23,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def parse_grid(text: str) -> tuple[int, ...]:
-    """The sizes of `--grid`. A single one stands for every axis."""
+    """The sizes of `--grid`, as many as were typed."""
     if not re.fullmatch(r"\d{1,9}(\s*[x×, ]\s*\d{1,9})*", text.strip().lower()):
         raise InputError(f"--grid takes sizes such as 56 or 28x40, got {text!r}")
     return tuple(map(int, re.findall(r"\d+", text)))

@@ -1,15 +1,9 @@
-"""Keeping files whole: atomic writes, and a lock for a folder."""
+"""Writing a file so that a crash or a full disk leaves the old one whole."""
 
 import os
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
-from graphattn.errors import InputError
-
 PARTIAL = ".partial"
-# The loader processes of a killed training hold its lock until they notice, within five seconds.
-LOCK_SECONDS = 8.0
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -27,17 +21,3 @@ def write_atomically(path: Path, content: bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
-
-
-def lock_folder(path: Path, user: str) -> BaseFileLock:
-    """Make the folder and keep another `user` out, until released or until the process ends."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make {path}: {error.strerror}") from None
-    lock = FileLock(path / ".lock")
-    try:
-        lock.acquire(timeout=LOCK_SECONDS)
-    except Timeout:
-        raise InputError(f"another {user} is using {path}; stop it first") from None
-    return lock

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from graphattn.layers.attention import GraphAttention
 
@@ -19,6 +18,8 @@ def count_macs(model: nn.Module, image_shape: Sequence[int]) -> int:
 
     Attention is included as it is run: whole kernels for a pattern, all pairs for Top-k.
     """
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import: it loads Triton
+
     shell = copy.deepcopy(model).to("meta").eval()
     for module in shell.modules():
         if isinstance(module, GraphAttention):

@@ -11,7 +11,8 @@ from filelock import BaseFileLock
 from torch import Tensor
 
 from graphattn.errors import InputError
-from graphattn.files import PARTIAL, lock_folder, write_atomically
+from graphattn.files import PARTIAL, write_atomically
+from graphattn.locking import lock_folder
 from graphattn.models.archive import read_archive, write_archive
 from graphattn.models.store import MODEL_FILE
 from graphattn.training.config import Config
