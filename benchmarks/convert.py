@@ -12,8 +12,8 @@ from transformers import AutoModel
 
 import graphattn as ga
 from graphattn.bench.measure import interleaved
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.patterns import Kernel, Pattern, Shape
-from graphattn.preprocessing import Preprocessing
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

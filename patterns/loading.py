@@ -14,7 +14,7 @@ from graphattn.errors import InputError, check_choice
 from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.limits import check_limit
 from graphattn.patterns.pattern import Pattern
-from graphattn.text import read_text
+from graphattn.support.text import read_text
 
 MAX_FILE_BYTES = 2**20
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from graphattn.compare.plan import Entry, Plan
 from graphattn.errors import InputError
-from graphattn.files import write_atomically
-from graphattn.locking import lock_folder
+from graphattn.support.files import write_atomically
+from graphattn.support.locking import lock_folder
 from graphattn.training.run_folder import RunFolder
 
 FORMAT = 1

@@ -5,7 +5,7 @@ import io
 import re
 
 from graphattn.compare.summary import Row, Summary
-from graphattn.files import write_atomically
+from graphattn.support.files import write_atomically
 
 FILES = ("results.md", "results.csv", "results.png")
 

@@ -8,7 +8,7 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from torch import Tensor
 
-from graphattn.preprocessing import Preprocessing
+from graphattn.images.preprocessing import Preprocessing
 
 
 class Settings(BaseModel):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from graphattn.images import read_image
+from graphattn.images.reading import read_image
 
 Indices = NDArray[np.int64]
 

@@ -9,7 +9,7 @@ import numpy as np
 from graphattn.data.collection import FileImages, Images, pack_paths
 from graphattn.data.dataset import SPLITS, Dataset, class_name, listed, number_classes
 from graphattn.errors import InputError
-from graphattn.images import SUFFIXES
+from graphattn.images.reading import SUFFIXES
 
 # Left by archivers, NAS indexers and Windows. Names that start with a dot are ignored as well.
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}

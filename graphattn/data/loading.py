@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from graphattn.data.augment import Augmenter
 from graphattn.data.collection import ArrayImages, Images, Indices
-from graphattn.images import UnreadableImage
-from graphattn.preprocessing import Preprocessing
+from graphattn.images.preprocessing import Preprocessing
+from graphattn.images.reading import UnreadableImage
 
 # A collection this small is decoded once and kept, at the model's size.
 KEPT_IMAGES = 5000

@@ -7,7 +7,7 @@ from PIL import Image
 
 from graphattn.data.collection import ArrayImages, Images
 from graphattn.errors import InputError
-from graphattn.images import UnreadableImage
+from graphattn.images.reading import UnreadableImage
 
 SAMPLE_SIZE = 1000
 _THUMBNAIL = 64

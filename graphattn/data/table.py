@@ -11,7 +11,7 @@ from graphattn.data.collection import FileImages, Images, pack_paths
 from graphattn.data.dataset import SPLITS, Dataset, class_name, listed, number_classes
 from graphattn.data.folders import is_image_name
 from graphattn.errors import InputError, check_choice
-from graphattn.text import read_text
+from graphattn.support.text import read_text
 
 # Headers in lower case with only their letters. The first of each wins over the others.
 COLUMNS = {

@@ -17,10 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphattn import __version__
 from graphattn.errors import InputError
-from graphattn.files import write_atomically
 from graphattn.graphs.builders import KNN, TopK
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import ImageClassifier, load_classifier
-from graphattn.preprocessing import Preprocessing
+from graphattn.support.files import write_atomically
 
 OPSET = 18
 TRACED_BATCH = 2

@@ -24,7 +24,7 @@ from graphattn.operators.dot import Dot
 from graphattn.operators.gcn import GCN
 from graphattn.operators.gin import GIN
 from graphattn.patterns.limits import check_grid
-from graphattn.registry import Named
+from graphattn.support.registry import Named
 
 
 class GraphAttention(nn.Module):

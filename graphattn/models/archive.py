@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from graphattn.errors import InputError
-from graphattn.files import write_atomically
+from graphattn.support.files import write_atomically
 
 FORMAT = 1
 

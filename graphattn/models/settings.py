@@ -15,7 +15,7 @@ from graphattn.graphs.builders import KNN, TopK
 from graphattn.graphs.topk import SYMMETRIES
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import as_pattern, in_gallery
-from graphattn.registry import Named
+from graphattn.support.registry import Named
 
 READOUTS = ("multi", "seq", "mean", "max")
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models import baseline, create_model
 from graphattn.models.archive import read_archive, write_archive
-from graphattn.preprocessing import Preprocessing
 
 MODEL_FILE = "model.safetensors"
 

@@ -10,7 +10,7 @@ from graphattn.operators.dot import Dot
 from graphattn.operators.gat import GAT
 from graphattn.operators.gcn import GCN
 from graphattn.operators.gin import GIN
-from graphattn.registry import Registry
+from graphattn.support.registry import Registry
 
 __all__ = ["OPERATORS", "Operator", "register_operator"]
 

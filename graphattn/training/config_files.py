@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphattn.errors import InputError, check_choice
-from graphattn.text import read_text
+from graphattn.support.text import read_text
 from graphattn.training.config import Config
 
 RECIPES = Path(__file__).parent / "recipes"

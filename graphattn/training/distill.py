@@ -6,9 +6,9 @@ from torch.nn import functional as F
 
 from graphattn.data.dataset import listed
 from graphattn.errors import InputError
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models import baseline
 from graphattn.models.store import ImageClassifier, load_classifier
-from graphattn.preprocessing import Preprocessing
 from graphattn.training.config import Distill
 
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow turns colour grey

@@ -10,7 +10,7 @@ from graphattn.data import Dataset, open_dataset
 from graphattn.data.dataset import SPLITS
 from graphattn.data.folders import images_under
 from graphattn.errors import InputError, check_choice, check_count
-from graphattn.images import UnreadableImage
+from graphattn.images.reading import UnreadableImage
 from graphattn.models.store import load_classifier
 from graphattn.training.reporter import Reporter
 from graphattn.training.run_folder import RunFolder

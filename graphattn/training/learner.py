@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from graphattn.data.loading import Batch
 from graphattn.errors import InputError, by
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import ImageClassifier
-from graphattn.preprocessing import Preprocessing
 from graphattn.training.config import Config
 from graphattn.training.distill import Teacher
 from graphattn.training.optimizer import load_optimizer_state, make_optimizer, optimizer_state

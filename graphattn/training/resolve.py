@@ -6,11 +6,11 @@ from typing import Any
 
 from graphattn.data.survey import Survey, survey
 from graphattn.errors import InputError, by
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models import PRESETS, baseline, preset_name
 from graphattn.models.store import ImageClassifier, build_model, load_classifier
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import load_pattern
-from graphattn.preprocessing import Preprocessing
 from graphattn.training.config import Config
 from graphattn.training.task import Task
 

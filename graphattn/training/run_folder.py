@@ -11,10 +11,10 @@ from filelock import BaseFileLock
 from torch import Tensor
 
 from graphattn.errors import InputError
-from graphattn.files import PARTIAL, write_atomically
-from graphattn.locking import lock_folder
 from graphattn.models.archive import read_archive, write_archive
 from graphattn.models.store import MODEL_FILE
+from graphattn.support.files import PARTIAL, write_atomically
+from graphattn.support.locking import lock_folder
 from graphattn.training.config import Config
 from graphattn.training.config_files import load_config
 

@@ -9,7 +9,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from graphattn.errors import check_choice
-from graphattn.files import write_atomically
+from graphattn.support.files import write_atomically
 
 LONGEST_NAME = 24
 

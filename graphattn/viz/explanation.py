@@ -14,8 +14,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from graphattn.errors import by
-from graphattn.images import read_image
-from graphattn.preprocessing import Preprocessing
+from graphattn.images.preprocessing import Preprocessing
+from graphattn.images.reading import read_image
 from graphattn.viz.drawing import save_figure
 from graphattn.viz.neighbours import Neighbours
 

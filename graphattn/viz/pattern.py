@@ -6,8 +6,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from graphattn.errors import check_choice
-from graphattn.files import write_atomically
 from graphattn.patterns.picture import FONT_SIZE, INK, PAPER, Picture
+from graphattn.support.files import write_atomically
 
 _SCALE = 2
 

@@ -8,8 +8,8 @@ from samples import CLASSES, write_picture
 
 import graphattn as ga
 from graphattn.cli import main
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import ImageClassifier, save
-from graphattn.preprocessing import Preprocessing
 from graphattn.viz import neighbours
 from graphattn.viz.explanation import _close_up, backdrop
 from graphattn.viz.neighbours import find_neighbours

@@ -6,7 +6,7 @@ from samples import picture
 from graphattn.data.augment import Augment, Augmenter, shift_and_flip
 from graphattn.data.collection import ArrayImages
 from graphattn.data.loading import Batches, Job
-from graphattn.preprocessing import Preprocessing
+from graphattn.images.preprocessing import Preprocessing
 
 ROWS = np.arange(12)
 EACH = {

@@ -9,8 +9,8 @@ from samples import picture
 
 from graphattn.data.collection import ArrayImages, FileImages, pack_paths
 from graphattn.data.loading import Batches, Job
-from graphattn.images import UnreadableImage, read_image
-from graphattn.preprocessing import Preprocessing
+from graphattn.images.preprocessing import Preprocessing
+from graphattn.images.reading import UnreadableImage, read_image
 
 
 def png(path, width, height, depth, colour_type, rows=b"", transparent=None):

@@ -9,10 +9,10 @@ import torch
 import graphattn as ga
 from graphattn.cli import main
 from graphattn.errors import InputError
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.interop.export import export
 from graphattn.models.store import ImageClassifier, save
 from graphattn.patterns import Pattern
-from graphattn.preprocessing import Preprocessing
 
 CLASSES = ("café", "猫", 'a "b", c')
 VIEW = Preprocessing((20, 36), (0.4, 0.5, 0.6), (0.2, 0.25, 0.3), 0.9)

@@ -184,7 +184,7 @@ def test_nothing_is_overwritten(data, trained, tmp_path):
 
 
 def test_two_trainings_cannot_share_a_folder(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphattn.locking.LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("graphattn.support.locking.LOCK_SECONDS", 0.01)
     with pytest.raises(InputError, match="another training is using"):
         train(small_config(data), tmp_path, reporter=At(1, lambda: resume(tmp_path)))
 

@@ -7,8 +7,8 @@ import torch
 from samples import CLASSES, results, small_config, write_npz
 
 from graphattn.errors import InputError
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import load, load_classifier
-from graphattn.preprocessing import Preprocessing
 from graphattn.training import evaluate, load_config, resume, train
 from graphattn.training.config import Distill
 from graphattn.training.distill import Teacher

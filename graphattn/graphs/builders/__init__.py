@@ -18,7 +18,7 @@ from graphattn.graphs.graph import Graph
 from graphattn.patterns import Pattern
 from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.loading import as_pattern, in_gallery
-from graphattn.registry import Named, Registry
+from graphattn.support.registry import Named, Registry
 
 __all__ = [
     "KNN",

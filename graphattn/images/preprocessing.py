@@ -9,7 +9,7 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
-from graphattn.images import read_image
+from graphattn.images.reading import read_image
 
 
 @dataclass(frozen=True)
