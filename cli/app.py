@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from graphattn.cli.console import tell
+from graphattn.cli.spinning import spin_briefly
 from graphattn.errors import InputError
 
 # Modules of this package, in the order of `--help`. Each defines a function `command`, and `NAME`
@@ -42,6 +43,7 @@ def build_app() -> typer.Typer:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line and exit: with 2 after a user's mistake, 1 after a system error."""
+    spin_briefly()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name the terminal cannot encode
     try:
