@@ -9,8 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from graphattn.backends.numba.private import cgutils
 from graphattn.backends.numba.simd import (
     FLOAT,
     FLOATS,

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from graphattn.backends.numba.private import cgutils, declare, inner_function
 from graphattn.errors import check_choice
 
 Function = TypeVar("Function")
@@ -50,7 +49,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
 
 
 VECTOR, MASK = _VectorType("vector"), _VectorType("mask")
-FLOATS = types.CPointer(types.float32)
+FLOATS, INTS32 = types.CPointer(types.float32), types.CPointer(types.int32)
 register_model(_VectorType)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, LANES if kind == VECTOR else TRUTHS)
 )
@@ -58,8 +57,7 @@ register_model(_VectorType)(
 
 def step(function: Function) -> Function:
     """Compile a step of a kernel. Steps allocate nothing and are called only by compiled code."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(function, error_model="numpy", **options)  # type: ignore[no-any-return]
+    return inner_function(function)  # type: ignore[arg-type, no-any-return]
 
 
 def inlined(function: Function) -> Function:
@@ -209,8 +207,7 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
             value = emit(b, *(context.cast(b, *arg) for arg in kinds))
             return context.get_dummy_value() if result == types.none else value
 
-        template = make_concrete_template(emit.__name__, function, [result(*arguments)])
-        infer_global(function, types.Function(template))
+        declare(function, emit.__name__, result(*arguments))
         lower_builtin(function, types.VarArg(types.Any))(lower)
         return function
 
@@ -230,6 +227,19 @@ def store(b: Any, pointer: Any, index: Any, value: Any) -> None:
 @instruction(types.none, FLOATS, types.int64, VECTOR)
 def add_to(b: Any, pointer: Any, index: Any, value: Any) -> None:
     emit_store(b, pointer, index, b.fadd(emit_load(b, pointer, index), value))
+
+
+@instruction(MASK, INTS32, types.int64, types.int32, types.int32)
+def survives(b: Any, keys: Any, index: Any, key: Any, threshold: Any) -> Any:
+    """Dropout's draw: where `keys[index + lane]·key`, wrapped to 32 bits, reaches `threshold`."""
+    own = b.bitcast(emit_load(b, b.bitcast(keys, FLOAT.as_pointer()), index), BITS)
+    key, threshold = (b.bitcast(emit_splat(b, b.bitcast(x, FLOAT)), BITS) for x in (key, threshold))
+    return b.icmp_signed(">=", b.mul(own, key), threshold)
+
+
+@instruction(INTS32, FLOATS)
+def as_int32s(b: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, INT.as_pointer())
 
 
 @instruction(FLOATS, FLOATS, types.int64)
