@@ -72,9 +72,8 @@ def command(
             if resume:
                 summary = compare.resume(resume, changes, **how)
             else:
-                summary = compare.compare(
-                    compare.load_comparison(config, words, changes), output, **how
-                )
+                chosen = compare.load_comparison(config, words, changes, reporter=progress)
+                summary = compare.compare(chosen, output, **how)
     except Stopped as stop:
         again = quoted(stop.folder) + (f" --jobs {jobs}" if jobs > 1 else "")
         again += {None: "", True: " --measure", False: " --no-measure"}[measure]

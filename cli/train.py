@@ -24,7 +24,7 @@ def command(
         str | None,
         Option(
             help="Class folders, a .csv, an .npz, a folder of IDX files, or mnist, fashion-mnist, "
-            "cifar10, cifar100. By default, the shipped sample."
+            "cifar10, cifar100. By default, the shipped sample, or the data of --finetune."
         ),
     ] = None,
     pattern: Annotated[
@@ -84,7 +84,7 @@ def command(
             if resume:
                 outcome = training.resume(resume, changes, reporter=progress)
             else:
-                chosen = training.load_config(config, changes)
+                chosen = training.load_config(config, changes, reporter=progress)
                 outcome = training.train(chosen, output, reporter=progress)
     except training.Stopped as stop:
         if stop.lead:

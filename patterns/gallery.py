@@ -144,12 +144,19 @@ def disc(radius: int = 3, *, border: Border = "clip") -> Pattern:
 def causal(length: int = 16, *, border: Border = "clip") -> Pattern:
     """A 1-D window: each step of a sequence hears itself and the `length − 1` steps before it.
 
+    `border` can only be `"clip"`: sliding or wrapping would let the first steps hear later ones.
+
     Examples:
         >>> print(causal(4))
         s s s U
     """
     past = Shape(range(1 - check_count("length", length), 1))
-    return Pattern(Kernel(Shape([0]), past), border=border)
+    pattern = Pattern(Kernel(Shape([0]), past), border=border)
+    if pattern.border != ("clip",) and length > 1:
+        raise InputError(
+            f"causal needs border='clip': with {border!r} the first steps would hear the future"
+        )
+    return pattern
 
 
 def video(size: int = 4, reach: int = 1, *, border: Border = "clip") -> Pattern:

@@ -9,6 +9,8 @@ from typing import Any
 from graphattn.errors import InputError, check_choice, check_count
 from graphattn.training.config import Config
 from graphattn.training.config_files import flatten, load_config, parse_assignment, read_settings
+from graphattn.training.reporter import Reporter
+from graphattn.training.resolve import inherit
 
 ATTENTION_OPTIONS = (
     *("pattern", "graph", "op", "bias", "symmetrize", "weights", "calibrate", "readout"),
@@ -53,6 +55,8 @@ def load_comparison(
     file: str | Path | None = None,
     variants: Sequence[str] = (),
     changes: Mapping[str, Any] | None = None,
+    *,
+    reporter: Reporter | None = None,
 ) -> Comparison:
     """A comparison from a TOML file, further variants, and changes to the shared settings.
 
@@ -60,13 +64,14 @@ def load_comparison(
         file: Settings as for training, with `seeds` and a `[[variant]]` table for each variant.
         variants: As on the command line: a pattern, `default`, `full` or `"op=gcn readout=max"`.
         changes: As in `load_config`; `seeds` is a count or a list.
+        reporter: Hears of any title that is skipped, and of settings taken from `finetune`.
 
     Examples:
         >>> comparison = load_comparison(variants=["default", "op=gcn"], changes={"seeds": 2})
         >>> comparison.variants[1].options, comparison.seeds
         ({'op': 'gcn'}, (0, 1))
     """
-    settings = (read_settings(Path(file)) if file else {}) | flatten(changes or {})
+    settings = (read_settings(Path(file), reporter) if file else {}) | flatten(changes or {})
     tables = settings.pop("variant", None) or settings.pop("variants", [])
     if not isinstance(tables, list) or any(key.startswith("variant") for key in settings):
         raise InputError("each variant begins with a line [[variant]], in double brackets")
@@ -75,7 +80,8 @@ def load_comparison(
     seeds = check_seeds(settings.pop("seeds", 3))
     chosen = [_from_table(table) for table in tables] + [_from_text(text) for text in variants]
     _check_variants(chosen)
-    return Comparison(load_config(None, settings), tuple(chosen), seeds)
+    shared = inherit(load_config(None, settings), reporter or Reporter())
+    return Comparison(shared, tuple(chosen), seeds)
 
 
 def check_seeds(seeds: object) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,7 @@ class ComparisonFolder:
         raise InputError(f"{self.plan} is from a newer version; upgrade graphattn")
 
     def adopt(self, plan: Plan) -> None:
-        """Begin `plan` here, or go on with it. It may add variants and seeds to an earlier one."""
+        """Begin `plan` here, or go on with it. It may add variants and seeds, and removes none."""
         if self.plan.exists():
             earlier = self.read_plan()
             names = {entry.name for entry in plan.entries}
@@ -82,6 +82,8 @@ class ComparisonFolder:
                     f"{self.path} holds a comparison with {reason}; choose another --output, "
                     "or continue that one with --resume"
                 )
+            seeds = tuple(dict.fromkeys(earlier.seeds + plan.seeds))
+            plan = replace(plan, seeds=seeds, contents=earlier.contents | plan.contents)
         write_json(self.plan, {"format": FORMAT, **plan.to_dict()})
 
     @contextmanager

@@ -1,18 +1,21 @@
 """A comparison checked against its data, in a form that needs none of the user's files."""
 
-from dataclasses import asdict, dataclass, replace
+import zlib
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
 
 from graphattn.compare.comparison import Comparison
+from graphattn.data import Dataset, open_dataset
 from graphattn.errors import InputError
 from graphattn.models.size import count_macs, count_parameters
 from graphattn.models.store import ImageClassifier
-from graphattn.training.config import MACHINE_SETTINGS
+from graphattn.training.config import MACHINE_SETTINGS, Config
 from graphattn.training.config_files import flatten
 from graphattn.training.resolve import resolve
-from graphattn.training.task import open_task
+from graphattn.training.run_folder import model_checksum
+from graphattn.training.task import ancestors, open_task, reopen_task
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Plan:
-    """`split` says what accuracy is measured on, such as `3,000 test images`."""
+    """`split` says what accuracy is measured on, such as `3,000 test images`.
+
+    `data_checksum` covers the images' names and labels. `contents` has a checksum of their bytes,
+    and of the model of any `teacher` and `finetune`; early comparisons lack it.
+    """
 
     entries: tuple[Entry, ...]
     seeds: tuple[int, ...]
     data_checksum: int
     split: str
+    contents: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -41,7 +49,8 @@ class Plan:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         entries = tuple(Entry(**entry) for entry in data["entries"])
-        return cls(entries, tuple(data["seeds"]), data["data_checksum"], data["split"])
+        seeds, contents = tuple(data["seeds"]), data.get("contents", {})
+        return cls(entries, seeds, data["data_checksum"], data["split"], contents)
 
     def with_settings(self, changes: dict[str, Any]) -> Self:
         entries = (replace(entry, settings=entry.settings | changes) for entry in self.entries)
@@ -51,6 +60,9 @@ class Plan:
         """Why the runs of `earlier` cannot count for this plan, if they cannot."""
         if self.data_checksum != earlier.data_checksum:
             return "other images"
+        for what in sorted(self.contents.keys() & earlier.contents.keys()):
+            if self.contents[what] != earlier.contents[what]:
+                return "other images" if what == "images" else f"another {what} model"
         known = {entry.name: entry for entry in earlier.entries}
         for entry in self.entries:
             before, now = flatten(known.get(entry.name, entry).settings), flatten(entry.settings)
@@ -63,7 +75,8 @@ class Plan:
 
 def make_plan(comparison: Comparison) -> Plan:
     """Build every variant once, so that a mistake in the last is found before the first trains."""
-    task = open_task(comparison.shared)
+    dataset = open_dataset(comparison.shared.data)
+    task = open_task(comparison.shared, dataset)
     entries: list[Entry] = []
     models: dict[str, str] = {}
     for variant in comparison.variants:
@@ -80,7 +93,19 @@ def make_plan(comparison: Comparison) -> Plan:
         parameters = count_parameters(classifier.model)
         entries.append(Entry(variant.name, against, config.to_dict(), parameters, macs))
     split = f"{len(task.val):,} {task.split} images"
-    return Plan(tuple(entries), comparison.seeds, task.checksum(), split)
+    checksum, contents = checksums(comparison.shared, dataset)
+    return Plan(tuple(entries), comparison.seeds, checksum, split, contents)
+
+
+def checksums(config: Config, dataset: Dataset) -> tuple[int, dict[str, int]]:
+    """A plan's `data_checksum` and `contents`, for the files as they are now."""
+    task = reopen_task(config, None, dataset)
+    ids = (dataset.splits[name].ids[:, 0].tobytes() for name in sorted(dataset.splits))
+    contents = {"images": zlib.crc32(b"".join(ids))}
+    for role, run in ancestors(config).items():
+        if (checksum := model_checksum(run)) is not None:  # finished runs no longer need it
+            contents[role] = checksum
+    return task.checksum(), contents
 
 
 def _try_out(classifier: ImageClassifier) -> int | None:

@@ -9,14 +9,14 @@ from typing import Any
 from graphattn.compare.comparison import Comparison, check_seeds
 from graphattn.compare.costs import Costs, measure_costs
 from graphattn.compare.folder import ComparisonFolder, folder_for
-from graphattn.compare.plan import Plan, make_plan
+from graphattn.compare.plan import Plan, checksums, make_plan
 from graphattn.compare.report import write_reports
 from graphattn.compare.summary import Summary, summarise
 from graphattn.compare.trials import train_all
+from graphattn.data import open_dataset
 from graphattn.errors import InputError, check_count
 from graphattn.training import Config, Reporter, Stopped
 from graphattn.training.config import MACHINE_SETTINGS
-from graphattn.training.task import open_task
 
 
 def compare(
@@ -58,21 +58,26 @@ def resume(
 
     Args:
         folder: The comparison's folder.
-        changes: New `seeds`, or new values for settings that concern the machine.
+        changes: New values for settings that concern the machine, or the `seeds` to train and
+            report now. The plan keeps its others.
     """
     _check_jobs(jobs)
     place, machine = ComparisonFolder(folder), dict(changes or {})
     plan = place.read_plan()
-    plan = replace(plan, seeds=check_seeds(machine.pop("seeds", plan.seeds)))
+    seeds = check_seeds(machine.pop("seeds")) if "seeds" in machine else plan.seeds
     for name in machine.keys() - set(MACHINE_SETTINGS):
         raise InputError(f"{name} cannot change in a resume; start a new comparison")
     config = Config.from_dict(plan.entries[0].settings | machine)
-    task = open_task(config)
-    if task.checksum() != plan.data_checksum:
+    dataset = open_dataset(config.data)
+    checksum, contents = checksums(config, dataset)
+    now = replace(plan, seeds=seeds, data_checksum=checksum, contents=contents)
+    if (reason := now.conflict(plan)) == "other images":
         raise InputError(
             f"{config.data} is not the data that this comparison began with; give that as --data"
         )
-    plan = plan.with_settings(machine | {"data": task.dataset.source})
+    if reason:
+        raise InputError(f"this comparison began with {reason}; restore it, or start a new one")
+    plan = now.with_settings(machine | {"data": dataset.source})
     return _run(plan, place, jobs, measure, reporter or Reporter())
 
 

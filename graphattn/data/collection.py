@@ -1,10 +1,14 @@
 """Labelled images, held in memory or left on the disk."""
 
+import hashlib
 import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +19,10 @@ from PIL import Image
 from graphattn.images.reading import read_image
 
 Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+_READERS = 8  # threads, which hide the latency of a network disk
+_FILES_A_READER = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +39,23 @@ class Images(ABC):
         return len(self.labels)
 
     def subset(self, rows: Indices) -> Self:
-        return replace(self, items=self.items[rows], labels=self.labels[rows])
+        part = replace(self, items=self.items[rows], labels=self.labels[rows])
+        if "ids" in vars(self):
+            vars(part)["ids"] = self.ids[rows]
+        return part
+
+    @cached_property
+    def ids(self) -> Indices:
+        """Two digests for each image: of its content, and of its name. Runs store them."""
+        return self._identify()
 
     def checksum(self) -> int:
         """Changes when an image is added, removed, moved or relabelled."""
         return zlib.crc32(np.ascontiguousarray(self.items).data, zlib.crc32(self.labels.tobytes()))
+
+    @abstractmethod
+    def _identify(self) -> Indices:
+        """Compute `ids`."""
 
     @abstractmethod
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
@@ -44,6 +64,11 @@ class Images(ABC):
 
 class ArrayImages(Images):
     """`items` is `(images, height, width, channels)` bytes."""
+
+    def _identify(self) -> Indices:
+        contents = digests(row.tobytes() for row in self.items)
+        # A row's number tells copies apart, but is no name that other pixels could keep.
+        return np.stack([contents, contents + np.arange(len(self))], axis=1)
 
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
         pixels = self.items[row]
@@ -56,8 +81,29 @@ class FileImages(Images):
 
     root: Path
 
+    def _identify(self) -> Indices:
+        shares = np.array_split(self.items, min(_READERS, 1 + len(self) // _FILES_A_READER))
+        with ThreadPoolExecutor(len(shares)) as pool:
+            contents = list(pool.map(lambda names: digests(map(self._content, names)), shares))
+        return np.stack([np.concatenate(contents), digests(self.items)], axis=1)
+
+    def _content(self, name: bytes) -> bytes:
+        """What stands for a file's bytes. Missing and empty files are not copies of each other."""
+        with suppress(OSError, ValueError), (self.root / os.fsdecode(name)).open("rb") as file:
+            digest = hashlib.sha256()
+            while block := file.read(2**20):
+                digest.update(block)
+            return digest.digest() if file.tell() else name
+        return name
+
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
         return read_image(self.root / os.fsdecode(self.items[row]), at_least)
+
+
+def digests(contents: Iterable[bytes]) -> Indices:
+    """64 bits for each, the same on every machine."""
+    heads = (hashlib.sha256(content).digest()[:8] for content in contents)
+    return np.fromiter((int.from_bytes(head, signed=True) for head in heads), np.int64)
 
 
 def pack_paths(paths: Iterable[str]) -> NDArray[np.bytes_]:

@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from graphattn.data.collection import Images, Indices
+from graphattn.data.collection import Images, Indices, Mask
 from graphattn.errors import InputError
 
 # What people call a split, in lower case, and what we call it.
@@ -44,30 +45,60 @@ class Dataset:
         """The classes that have an image in `split`."""
         return [self.classes[label] for label in np.unique(self.splits[split].labels)]
 
+    def noting(self, *notes: str) -> Self:
+        """The same data with further notes, each once."""
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def holding_out(self, held: Mask, note: str) -> Self:
+        """The same data with the `held` images of `train` as `val`."""
+        if not held.any():
+            raise InputError(
+                "every class has a single image, so none can be held out for validation"
+            )
+        parts = {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+        splits = self.splits | {name: self.splits["train"].subset(parts[name]) for name in parts}
+        return replace(self, splits={k: v for k, v in splits.items() if len(v)}).noting(note)
+
+    def named_as(self, classes: Sequence[str]) -> Self:
+        """Data that has only numbers for classes, with the names at those places in `classes`."""
+        if not all(map(str.isdecimal, self.classes)) or any(map(str.isdecimal, classes)):
+            return self
+        names = {str(number): name for number, name in enumerate(classes)}
+        pairs = [f"{number} = {names[number]}" for number in self.classes if number in names]
+        note = f"The data's classes are numbers, taken to count from 0: {listed(pairs, 30)}."
+        return replace(self, classes=tuple(names.get(n, n) for n in self.classes)).noting(note)
+
     def relabelled(self, split: str, classes: Sequence[str], owner: str) -> Images:
         """A split with its labels counted in `classes`, which are those of `owner`."""
         numbers = {name: number for number, name in enumerate(classes)}
-        if all(map(str.isdecimal, self.classes)) and not any(map(str.isdecimal, classes)):
-            numbers = {str(number): number for number in numbers.values()}  # data without names
-        if unknown := [name for name in self.classes_in(split) if name not in numbers]:
+        named = self.named_as(classes)
+        if unknown := [name for name in named.classes_in(split) if name not in numbers]:
             raise InputError(
                 f"the {split} split of {self.source} has {listed(unknown)}, which {owner} lacks; "
                 f"its classes are {listed(classes)}"
             )
-        table = np.array([numbers.get(name, -1) for name in self.classes], dtype=np.int64)
+        table = np.array([numbers.get(name, -1) for name in named.classes], dtype=np.int64)
         return replace(self.splits[split], labels=table[self.splits[split].labels])
 
 
-def hold_out(images: Images, fraction: float, seed: int) -> tuple[Images, Images]:
-    """Split off `fraction` of every class: at least one image, but never its last."""
-    order = np.random.default_rng(seed).permutation(len(images))
-    order = order[np.argsort(images.labels[order], kind="stable")]
-    held = np.zeros(len(images), dtype=bool)
-    for rows in np.split(order, np.flatnonzero(np.diff(images.labels[order])) + 1):
-        held[rows[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
-    if not held.any():
-        raise InputError("every class has a single image, so none can be held out for validation")
-    return images.subset(np.flatnonzero(~held)), images.subset(np.flatnonzero(held))
+def draw(labels: Indices, fraction: float, seed: int, barred: Mask | None = None) -> Mask:
+    """Pick `fraction` of every class: at least one image, but never its last nor a barred one."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    held = np.zeros(len(labels), dtype=bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        free = rows if barred is None else rows[~barred[rows]]
+        held[free[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
+    return held
+
+
+def draw_distinct(images: Images, fraction: float, seed: int, barred: Mask) -> Mask:
+    """`draw`, keeping an image's copies with it. Where that leaves no choice, the plain `draw`."""
+    contents, labels = images.ids[:, 0], images.labels
+    first = np.sort(np.unique(contents, return_index=True)[1])
+    held = np.isin(contents, contents[first[draw(labels[first], fraction, seed, barred[first])]])
+    usable = held.any() and np.isin(labels[held], labels[~held]).all()
+    return held if usable else draw(labels, fraction, seed)
 
 
 def class_name(text: str) -> str:

@@ -4,19 +4,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from graphattn.data import Dataset, open_dataset
 from graphattn.data.dataset import SPLITS
 from graphattn.data.folders import images_under
 from graphattn.errors import InputError, check_choice, check_count
-from graphattn.images.reading import UnreadableImage
+from graphattn.images.reading import UnreadableImage, read_image
 from graphattn.models.store import load_classifier
 from graphattn.training.reporter import Reporter
-from graphattn.training.run_folder import RunFolder
+from graphattn.training.run_folder import run_of
 from graphattn.training.scoring import Scorer, Scores
-from graphattn.training.task import with_validation
+from graphattn.training.task import recall, warn_of_overlap
 from graphattn.training.world import World, pick_device
+
+_BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22  # `predict` takes as many at a time as both allow
 
 
 class Prediction(NamedTuple):
@@ -49,10 +52,8 @@ def evaluate(
     world = World(pick_device(device))
     classifier = load_classifier(run, backend=backend)
     classifier.model.to(world.device)
-    dataset = _open(Path(run).expanduser(), data)
-    split = split or next(name for name in ("val", "test", "train") if name in dataset.splits)
-    split = SPLITS.get(split.lower(), split)
-    check_choice("split", split, dataset.splits)
+    dataset, split = _choose(run, data, split)
+    dataset = dataset.named_as(classifier.classes)
     images = dataset.relabelled(split, classifier.classes, "the model")
     part = "all" if len(dataset.splits) == 1 else f"the {split} split"
     for note in (*dataset.notes, f"Evaluating on {part} of {dataset.source}."):
@@ -66,16 +67,32 @@ def evaluate(
     return scores
 
 
-def _open(run: Path, data: str | Path | None) -> Dataset:
-    folder = RunFolder(run if run.is_dir() else run.parent)
-    if not (folder.config.exists() and folder.metrics.exists()):  # a model file on its own
-        if data is None:
+def _choose(run: str | Path, data: str | Path | None, asked: str | None) -> tuple[Dataset, str]:
+    """The data, divided as the run divided it if it is the run's, and the split to score."""
+    if data is None:
+        if not (folder := run_of(run)):
             raise InputError(f"{run} does not say what it was trained on; give --data")
-        return open_dataset(data)
-    config = folder.read_config()
-    dataset = open_dataset(config.data if data is None else data)
-    own = data is None or dataset.source == config.data
-    return with_validation(dataset, config) if own else dataset
+        data = folder.read_config().data
+    dataset = open_dataset(data)
+    past, doubts = recall(run, dataset)
+    own = past is not None and past.is_of(dataset)
+    if past and own:
+        dataset = past.divide(dataset.noting(*past.changes(dataset)))
+    split = asked or next(name for name in ("val", "test", "train") if name in dataset.splits)
+    split = SPLITS.get(split.lower(), split)
+    check_choice("split", split, dataset.splits)
+    if past and not (asked and split == "train"):
+        if own:
+            dataset = past.without_leaks(dataset, split, "the run")
+        trained = past.trained_on(dataset, split)
+        doubts += warn_of_overlap(trained, "images", "the run")
+        names = dataset.splits[split].ids[~trained, 1]
+        if namesakes := np.isin(names, past.splits["train"][:, 1]).sum():
+            doubts.append(
+                f"{namesakes:,} of the images have the names of training images but other bytes. "
+                "If they are edited copies, they flatter the score."
+            )
+    return dataset.noting(*doubts), split
 
 
 @torch.no_grad()
@@ -91,17 +108,28 @@ def predict(
     place = pick_device(device)
     classifier = load_classifier(run, backend=backend)
     model = classifier.model.to(place)
-    predictions, problems = [], []
+    view = classifier.preprocessing
+    paths, problems = [], []
     for given in map(str, files):
-        paths = list(images_under(given)) if Path(given).is_dir() else [given]
-        if not paths:
+        found = list(images_under(given)) if Path(given).is_dir() else [given]
+        paths += found
+        if not found:
             problems.append(f"{given} has no images")
-        for path in paths:
+
+    predictions: list[Prediction] = []
+    step = max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // (view.size[0] * view.size[1])))
+    for start in range(0, len(paths), step):
+        readable, pixels = [], []
+        for path in paths[start : start + step]:
             try:
-                inputs = classifier.preprocessing.read(path)
+                image = view.fit(read_image(path, view.decode_size))
+                pixels.append(np.atleast_3d(np.asarray(image)))
+                readable.append(path)
             except UnreadableImage as error:
                 problems.append(str(error))
-                continue
-            probability, label = model(inputs.to(place))[0].softmax(0).max(0)
-            predictions.append(Prediction(path, classifier.classes[label], probability.item()))
+        if readable:
+            inputs = view.normalize(torch.from_numpy(np.stack(pixels)))
+            probabilities, labels = model(inputs.to(place)).softmax(1).max(1)
+            names = [classifier.classes[label] for label in labels.tolist()]
+            predictions += map(Prediction, readable, names, probabilities.tolist())
     return predictions, problems

@@ -12,11 +12,34 @@ from graphattn.models.store import ImageClassifier, build_model, load_classifier
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import load_pattern
 from graphattn.training.config import Config
+from graphattn.training.reporter import Reporter
+from graphattn.training.run_folder import run_of
 from graphattn.training.task import Task
 
 # A model with no size of its own takes the data's, up to this side.
 LARGEST_LAPTOP_SIDE = 64
 LARGEST_BASELINE_SIDE = 224
+
+
+def inherit(config: Config, reporter: Reporter) -> Config:
+    """With `finetune`, that run's data unless other is given, and then how it used that data."""
+    if not config.finetune:
+        return config
+    folder, given = run_of(config.finetune), config.model_fields_set
+    if not folder:
+        if "data" not in given and Path(config.finetune).expanduser().exists():
+            raise InputError(f"{config.finetune} does not say what it was trained on; give --data")
+        return config
+    earlier = folder.read_config()
+    if "data" in given and earlier.data not in (config.data, _absolute(config.data)):
+        return config
+    taken = set() if "data" in given else {"data", "val_fraction"} - given
+    augment = {"flip", "random_crop"} - config.augment.model_fields_set
+    changes = earlier.model_dump(include=taken, exclude_none=True)
+    steps = earlier.augment.model_dump(include=augment)
+    if names := [*changes, *(f"augment.{name}" for name in steps)]:
+        reporter.note(f"As in {config.finetune}: {', '.join(names)}.")
+    return config.model_copy(update=changes | {"augment": config.augment.model_copy(update=steps)})
 
 
 def resolve(config: Config, task: Task) -> tuple[Config, ImageClassifier]:
@@ -45,6 +68,7 @@ def resolve(config: Config, task: Task) -> tuple[Config, ImageClassifier]:
     settings |= {
         "data": task.dataset.source,
         "img_size": size,
+        "center_crop": classifier.preprocessing.crop,
         "channels": classifier.preprocessing.channels,
         "model": {"name": classifier.describe()["model"]["name"]} | options,
         "augment": augment,
@@ -114,4 +138,5 @@ def _pretrained(config: Config, run: str, options: dict[str, Any], task: Task) -
         model = model.resized(size)
     if task.classes != source.classes:
         model.reset_classifier(len(task.classes))
-    return ImageClassifier(model, task.classes, replace(steps, size=size, crop=config.center_crop))
+    crop = config.center_crop if "center_crop" in config.model_fields_set else steps.crop
+    return ImageClassifier(model, task.classes, replace(steps, size=size, crop=crop))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.model = self.path / MODEL_FILE
         self.checkpoint = self.path / "checkpoint.safetensors"
+        self.split = self.path / "split.safetensors"
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "curves.png"
         self._lock: BaseFileLock | None = None
@@ -79,6 +81,19 @@ class RunFolder:
             )
         return None
 
+    def data_checksum(self) -> int | None:
+        """That of the task which the run began with, unless the checkpoint is gone."""
+        checkpoint = self.read_checkpoint() if self.checkpoint.exists() else None
+        return checkpoint[0]["data_checksum"] if checkpoint else None
+
+    def has_model(self) -> bool:
+        """Whether the model file is there, and whole."""
+        try:
+            read_archive(self.model, "model")
+        except InputError:
+            return False
+        return True
+
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         write_archive(self.checkpoint, "checkpoint", *checkpoint)
 
@@ -86,6 +101,23 @@ class RunFolder:
         write_atomically(
             self.metrics, "".join(f"{json.dumps(line)}\n" for line in history).encode()
         )
+
+
+def run_of(run: str | Path) -> RunFolder | None:
+    """The run that a folder or model file is part of. None for a model file on its own."""
+    path = Path(run).expanduser()
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    begun = folder.metrics.exists() or folder.split.exists() or folder.checkpoint.exists()
+    return folder if path.exists() and folder.config.exists() and begun else None
+
+
+def model_checksum(run: str | None) -> int | None:
+    """Tells one model from another at the same path. None where there is none."""
+    if run is None:
+        return None
+    path = Path(run).expanduser()
+    file = path / MODEL_FILE if path.is_dir() else path
+    return zlib.crc32(file.read_bytes()) if file.is_file() else None
 
 
 def _litter(path: Path) -> bool:

@@ -5,18 +5,21 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphattn.errors import InputError, by
 from graphattn.models.size import count_parameters
-from graphattn.models.store import ImageClassifier
+from graphattn.models.store import ImageClassifier, save
 from graphattn.training.config import MACHINE_SETTINGS, Config
 from graphattn.training.config_files import flatten
 from graphattn.training.learner import part_of
 from graphattn.training.loop import Loop, Outcome
-from graphattn.training.records import check_tensorboard
+from graphattn.training.provenance import Provenance
+from graphattn.training.records import best_epoch, check_tensorboard
 from graphattn.training.reporter import Reporter
-from graphattn.training.resolve import resolve
+from graphattn.training.resolve import inherit, resolve
 from graphattn.training.run_folder import Checkpoint, RunFolder, fresh_folder
-from graphattn.training.task import open_task
+from graphattn.training.task import Task, open_task, reopen_task
 from graphattn.training.world import World, cpu_threads, join_world
 
 
@@ -36,7 +39,7 @@ def train(
     with join_world(config.device) as world, cpu_threads(config.threads), ExitStack() as cleanup:
         if output is not None:
             world.on_lead(RunFolder(output).check_unused)
-        loop = _prepare(config, None, world, reporter)
+        loop = _prepare(config, None, None, world, reporter)
         folder = RunFolder(output or world.on_lead(lambda: fresh_folder(loop.config.model["name"])))
         cleanup.callback(folder.unlock)
         world.on_lead(lambda: folder.create(loop.config))
@@ -57,17 +60,20 @@ def resume(
     known = folder.read_config(changes).device if folder.config.is_file() else "auto"
     with join_world((changes or {}).get("device", known)) as world, ExitStack() as cleanup:
         cleanup.callback(folder.unlock)
-        config, checkpoint = world.on_lead(lambda: _reopen(folder, changes))
+        config, checkpoint, past = world.on_lead(lambda: _reopen(folder, changes))
         with cpu_threads(config.threads):
-            loop = _prepare(config, checkpoint, world, reporter)
+            loop = _prepare(config, checkpoint, past, world, reporter)
             del checkpoint
             world.on_lead(lambda: folder.write_config(loop.config))
-            return _run(loop, folder)
+            world.on_lead(lambda: _restore_model(loop, folder))
+            outcome = _run(loop, folder)
+            world.on_lead(lambda: _check_model(loop, folder))
+            return outcome
 
 
 def _reopen(
     folder: RunFolder, changes: Mapping[str, Any] | None
-) -> tuple[Config, Checkpoint | None]:
+) -> tuple[Config, Checkpoint | None, Provenance | None]:
     config = folder.read_config(changes)
     folder.lock()
     checkpoint = folder.read_checkpoint()
@@ -79,15 +85,40 @@ def _reopen(
                 f"{name} cannot change from {before.get(name)!r} to {now.get(name)!r} in a resume; "
                 f"to go on with other settings, start a new run with --finetune {folder.path}"
             )
-    return config, checkpoint
+    past = Provenance.read(folder.split) if checkpoint and folder.split.exists() else None
+    return config, checkpoint, past
+
+
+def _restore_model(loop: Loop, folder: RunFolder) -> None:
+    """Write a lost model file again, if the checkpoint has the best epoch's weights."""
+    history = loop.progress.history
+    at_an_end = history and loop.progress.step == len(history) * loop.plan.steps_per_epoch
+    if at_an_end and best_epoch(history) is history[-1] and not folder.has_model():
+        save(loop.kept, folder.model)
+        loop.reporter.note(f"Restored {folder.model} from the checkpoint.")
+
+
+def _check_model(loop: Loop, folder: RunFolder) -> None:
+    if not folder.has_model():
+        save(loop.kept, last := folder.path / "last-epoch.safetensors")
+        raise InputError(
+            f"{folder.model} is missing or damaged, and the checkpoint is past the best epoch, "
+            f"{best_epoch(loop.progress.history)['epoch']}. The last epoch's model is now in {last}"
+        )
 
 
 def _prepare(
-    config: Config, checkpoint: Checkpoint | None, world: World, reporter: Reporter | None
+    config: Config,
+    checkpoint: Checkpoint | None,
+    past: Provenance | None,
+    world: World,
+    reporter: Reporter | None,
 ) -> Loop:
     """Everything that can refuse the settings, before anything is written."""
     check_tensorboard(config)
-    task = open_task(config)
+    reporter = reporter if reporter and world.lead else Reporter()
+    config = config if checkpoint else inherit(config, reporter)
+    task = reopen_task(config, past) if checkpoint else open_task(config)
     if len(set(world.gather(task.checksum()))) > 1:
         raise InputError(f"{config.data} does not hold the same images on every machine")
     if checkpoint:
@@ -97,14 +128,17 @@ def _prepare(
                 f"{config.data} is not the data that this run began with: images were added, "
                 "removed, renamed or relabelled. Restore them, or start a new run with --finetune"
             )
+        if past and task.provenance.teacher not in (None, past.teacher):
+            raise InputError(
+                "the teacher is not the model that this run began with. Restore it, or start a "
+                "new run with --finetune"
+            )
         config = config.model_copy(update={"data": task.dataset.source})
         classifier = ImageClassifier.rebuild(header, part_of(tensors, "model"), config.backend)
     else:
         world.seed(config.seed)
         config, classifier = resolve(config, task)
-    loop = Loop(
-        config, task, classifier, world, reporter if reporter and world.lead else Reporter()
-    )
+    loop = Loop(config, task, classifier, world, reporter)
     if checkpoint:
         loop.restore(checkpoint)
     return loop
@@ -120,6 +154,7 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
         f"{len(task.val):,} {task.split} images, read as {by(view.size)} "
         f"{'grey' if view.channels == 1 else 'colour'}"
         f"{', mirrored at random' if config.augment.flip else ''}.",
+        _census(task),
         f"{config.model['name']}: {parameters / 1e6:.2f} M parameters, on {place}, "
         f"saving to {folder.path}",
     ]
@@ -128,4 +163,13 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
     for note in notes:
         loop.reporter.note(note)
     with closing(loop.learner):
+        world.on_lead(lambda: task.provenance.write(folder.split))
         return loop.run(folder)
+
+
+def _census(task: Task, most: int = 20) -> str:
+    counts = np.bincount(task.train.labels)
+    each = ", ".join(f"{name} {n:,}" for name, n in zip(task.classes[:most], counts, strict=False))
+    if len(rest := counts[most:]):
+        each += f", and {len(rest):,} more with {rest.min():,} to {rest.max():,}"
+    return f"Classes and their training images: {each}."

@@ -6,8 +6,7 @@ from PIL import Image
 from samples import CLASSES, write_folders, write_picture
 
 from graphattn.data import open_dataset
-from graphattn.data.collection import ArrayImages
-from graphattn.data.dataset import hold_out
+from graphattn.data.dataset import draw
 from graphattn.data.survey import refuse_many, survey
 from graphattn.errors import InputError
 from graphattn.training import load_config
@@ -105,12 +104,10 @@ def test_unusable_folders(tmp_path, files, message):
 
 def test_holding_out_is_stratified_and_seeded():
     labels = np.repeat([2, 0, 1, 3], [100, 30, 2, 1])
-    images = ArrayImages(np.arange(133), labels)
-    train, val = hold_out(images, 0.1, seed=1)
-    assert np.bincount(val.labels).tolist() == [3, 1, 10]
-    assert sorted([*train.items, *val.items]) == list(range(133))
-    assert val.checksum() == hold_out(images, 0.1, seed=1)[1].checksum()
-    assert val.checksum() != hold_out(images, 0.1, seed=2)[1].checksum()
+    held = draw(labels, 0.1, seed=1)
+    assert np.bincount(labels[held]).tolist() == [3, 1, 10]
+    assert np.array_equal(held, draw(labels, 0.1, seed=1))
+    assert not np.array_equal(held, draw(labels, 0.1, seed=2))
 
 
 def test_size_channels_and_statistics_come_from_the_images(tmp_path):
