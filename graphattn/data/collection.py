@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from graphattn.images.reading import read_image
+from graphattn.images.scale import Scales
 
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -80,6 +81,7 @@ class FileImages(Images):
     """`items` is encoded paths, relative to `root`."""
 
     root: Path
+    scales: Scales = field(default_factory=Scales)
 
     def _identify(self) -> Indices:
         shares = np.array_split(self.items, min(_READERS, 1 + len(self) // _FILES_A_READER))
@@ -97,7 +99,7 @@ class FileImages(Images):
         return name
 
     def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        return read_image(self.root / os.fsdecode(self.items[row]), at_least)
+        return read_image(self.root / os.fsdecode(self.items[row]), at_least, self.scales)
 
 
 def digests(contents: Iterable[bytes]) -> Indices:

@@ -3,13 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from graphattn.data.collection import Images, Indices, Mask
 from graphattn.errors import InputError
+from graphattn.images.scale import Scales
 
 # What people call a split, in lower case, and what we call it.
 SPLITS = {
@@ -33,6 +34,7 @@ class Dataset:
         splits: Those that exist. None is empty.
         flip: Whether mirrored images suit the data, if that is known.
         notes: What the user should hear about how it was read.
+        scales: What its pixels that are not bytes were taken to mean.
     """
 
     source: str
@@ -40,6 +42,7 @@ class Dataset:
     splits: dict[str, Images]
     flip: bool | None = None
     notes: tuple[str, ...] = ()
+    scales: Scales = field(default_factory=Scales)
 
     def classes_in(self, split: str) -> list[str]:
         """The classes that have an image in `split`."""
@@ -60,13 +63,17 @@ class Dataset:
         return replace(self, splits={k: v for k, v in splits.items() if len(v)}).noting(note)
 
     def named_as(self, classes: Sequence[str]) -> Self:
-        """Data that has only numbers for classes, with the names at those places in `classes`."""
-        if not all(map(str.isdecimal, self.classes)) or any(map(str.isdecimal, classes)):
+        """Data whose classes are numbers, as `classes` spells them or else names those places."""
+        own = [plain_number(name) for name in self.classes]
+        if {*self.classes} <= {*classes} or not all(map(str.isdecimal, own)):
             return self
-        names = {str(number): name for number, name in enumerate(classes)}
-        pairs = [f"{number} = {names[number]}" for number in self.classes if number in names]
+        names = {plain_number(name): name for name in classes}
+        if any(map(str.isdecimal, names)):
+            return replace(self, classes=tuple(names.get(n, n) for n in own))
+        names = {n: classes[int(n)] for n in own if len(n) < 10 and int(n) < len(classes)}
+        pairs = [f"{number} = {name}" for number, name in names.items()]
         note = f"The data's classes are numbers, taken to count from 0: {listed(pairs, 30)}."
-        return replace(self, classes=tuple(names.get(n, n) for n in self.classes)).noting(note)
+        return replace(self, classes=tuple(names.get(n, n) for n in own)).noting(note)
 
     def relabelled(self, split: str, classes: Sequence[str], owner: str) -> Images:
         """A split with its labels counted in `classes`, which are those of `owner`."""
@@ -104,6 +111,23 @@ def draw_distinct(images: Images, fraction: float, seed: int, barred: Mask) -> M
 def class_name(text: str) -> str:
     """One spelling for spaces, and for accents, which macOS stores decomposed."""
     return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def plain_number(label: str) -> str:
+    """`1` for `1.0` or `1,0`. Any other label stays as it is."""
+    return whole[1] if (whole := re.fullmatch(r"(-?[0-9]+)(?:\.0*|,00?)", label)) else label
+
+
+def words_in(name: str) -> list[str]:
+    """The words of `seg_train`, `PublicTest` or `val2017`, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)]
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as `seg_train` or `testset` speaks of, if of just one."""
+    words = (*words_in(name), name.lower())
+    found = {SPLITS.get(re.sub("(set|data)$", "", word)) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
 
 
 def number_classes(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from graphattn.data.collection import ArrayImages, Images
+from graphattn.data.collection import ArrayImages, Images, Indices
 from graphattn.errors import InputError
 from graphattn.images.reading import UnreadableImage
 
@@ -23,9 +23,14 @@ class Survey:
     moments: dict[int, tuple[tuple[float, ...], tuple[float, ...]]]
 
 
+def spread_rows(count: int) -> Indices:
+    """Up to `SAMPLE_SIZE` of `count` rows, spread evenly."""
+    return np.unique(np.linspace(0, count - 1, SAMPLE_SIZE).round().astype(np.int64))
+
+
 def survey(images: Images) -> Survey:
-    """Look at up to `SAMPLE_SIZE` images, spread evenly over the collection."""
-    rows = np.unique(np.linspace(0, len(images) - 1, SAMPLE_SIZE).round().astype(int))
+    """Look at a sample of the images."""
+    rows = spread_rows(len(images))
     sizes, problems, colour = [], [], False
     sums = np.zeros((2, 4))  # mean and mean square, of red, green, blue and grey
     for row in rows:

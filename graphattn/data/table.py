@@ -1,121 +1,182 @@
-"""Data sets that are a CSV of image paths and labels, as spreadsheets save it."""
+"""Data sets that are a table of images and labels, as spreadsheets and competitions save it."""
 
-import csv
-import io
-import re
-from collections.abc import Iterator
-from itertools import islice
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from graphattn.data.collection import FileImages, Images, pack_paths
-from graphattn.data.dataset import SPLITS, Dataset, class_name, listed, number_classes
-from graphattn.data.folders import is_image_name
-from graphattn.errors import InputError, check_choice
-from graphattn.support.text import read_text
+from graphattn.data.dataset import (
+    SPLITS,
+    Dataset,
+    class_name,
+    listed,
+    number_classes,
+    plain_number,
+    split_in,
+    words_in,
+)
+from graphattn.data.labels import tidy_labels
+from graphattn.data.layout import Table, numbered, parse_table
+from graphattn.data.listing import images_under, is_image_name
+from graphattn.errors import InputError, check_choice, counted
 
-# Headers in lower case with only their letters. The first of each wins over the others.
-COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "imagename", "img"),
-    "label": ("label", "labels", "class", "classname", "category", "target"),
-    "split": ("split", "subset", "set"),
-}
-_LINES_ABOVE_HEADER = 30
-
-Row = tuple[int, list[str]]
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def read_table(path: Path) -> Dataset:
-    """List the images, whose paths are relative to the CSV. None is opened."""
-    found: dict[str, tuple[str, str, int]] = {}
-    for line, record in _records(path):
-        where = f"{path}, line {line}"
-        for role, value in record.items():
-            if not value:
-                raise InputError(f"{where} has no {role}")
-            if "\n" in value:
-                raise InputError(f"{where}: the {role} runs over several lines; is a quote open?")
-        file, label = record["path"].replace("\\", "/"), class_name(record["label"])
-        if not is_image_name(file):
-            raise InputError(f"{where}: {file!r} does not end like an image's name, as .jpg does")
-        split = record.get("split", "train").lower()
-        check_choice(f"split in {where}:", split, SPLITS)
-        first = found.setdefault(file, (SPLITS[split], label, line))
-        if first[:2] != (SPLITS[split], label):
-            raise InputError(f"{where}: {file} has another label or split on line {first[2]}")
-    if not found:
+    """List the images, which lie beside the table or below it. None is opened."""
+    table = parse_table(path)
+    if not table.rows:
         raise InputError(f"{path} has a header but lists no images")
+    files = [file.replace("\\", "/") for file in _column(path, table, "path")]
+    splits, labels = _splits(path, table), _labels(path, table)
+    used = {*table.columns.values()}
+    if unused := [name for at, name in enumerate(table.header) if name and at not in used]:
+        table.notes.append(f"Not using the columns {listed(unused)} of {path}.")
 
-    files: dict[str, list[str]] = {}
+    given: dict[str, list[tuple[int, str, str]]] = {}
+    for (line, _), file, label, split in zip(table.rows, files, labels, splits, strict=True):
+        given.setdefault(split, []).append((line, file, class_name(label)))
+    tidy, notes = tidy_labels({split: [row[2] for row in rows] for split, rows in given.items()})
+    found: dict[str, tuple[str, str, int]] = {}
+    unlabelled, repeated = [], []
+    for split, rows in given.items():
+        located = _locate(path, split, [row[:2] for row in rows], notes)
+        for (line, _, _), file, label in zip(rows, located, tidy[split], strict=True):
+            if not label:
+                unlabelled.append(line)
+            elif (first := found.setdefault(file, (split, label, line)))[:2] != (split, label):
+                raise InputError(
+                    f"{path}, line {line}: {file} has another label or split on line {first[2]}"
+                )
+            elif first[2] != line:
+                repeated.append(line)
+    if not found:
+        raise InputError(f"{path} gives no image a label")
+    for lines, why in ((unlabelled, "without a label"), (repeated, "that came before")):
+        if lines:
+            count = counted(len(lines), "row")
+            notes.append(f"Leaving out {count} {why}: {numbered(sorted(lines))} of {path}.")
+
+    paths: dict[str, list[str]] = {}
     names: dict[str, list[str]] = {}
     for file, (split, label, _) in found.items():
-        files.setdefault(split, []).append(file)
+        paths.setdefault(split, []).append(file)
         names.setdefault(split, []).append(label)
-    classes, labels = number_classes(names)
+    classes, numbers = number_classes(names)
     root = path.absolute().parent
-    splits: dict[str, Images] = {
-        split: FileImages(pack_paths(files[split]), labels[split], root) for split in files
+    images: dict[str, Images] = {
+        split: FileImages(pack_paths(paths[split]), numbers[split], root) for split in paths
     }
-    alike: dict[str, list[str]] = {}
-    for name in classes:
-        alike.setdefault(name.casefold(), []).append(name)
-    notes = [
-        f"{listed(g)} differ only in case but are separate classes."
-        for g in alike.values()
-        if g[1:]
-    ]
-    return Dataset(str(path.absolute()), classes, splits, notes=tuple(notes))
+    return Dataset(str(path.absolute()), classes, images, notes=(*table.notes, *notes))
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each line's number with its path, label and, if there is such a column, split."""
-    text = read_text(path)
-    delimiter, start, header, columns = _layout(path, text)
-    for line, cells in _rows(path, text, delimiter):
-        if line < start or cells == header:
-            continue
-        if any(cells[len(header) :]):
+def _column(path: Path, table: Table, role: str) -> list[str]:
+    values = [cells[table.columns[role]] for _, cells in table.rows]
+    for (line, _), value in zip(table.rows, values, strict=True):
+        if not value and role != "label":
+            raise InputError(f"{path}, line {line} has no {role}")
+        if "\n" in value:
             raise InputError(
-                f"{path}, line {line} has more than {len(header)} fields; "
-                f"put quotes around a name that contains {delimiter!r}"
+                f"{path}, line {line}: the {role} runs over several lines; is a quote open?"
             )
-        cells += [""] * len(header)
-        yield line, {role: cells[column] for role, column in columns.items()}
+    return values
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not (cells[0].startswith("#") and not any(map(is_image_name, cells))):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line} is not CSV: {error}") from None
+def _spare(table: Table) -> dict[int, list[str]]:
+    """The values of each named column that has no role yet."""
+    places = [at for at, name in enumerate(table.header) if name]
+    spare = [at for at in places if at not in table.columns.values()]
+    return {at: [cells[at] for _, cells in table.rows] for at in spare}
 
 
-def _layout(path: Path, text: str) -> tuple[str, int, list[str], dict[str, int]]:
-    """The delimiter, the first line of data, the header and the column of each role."""
-    heads = {d: list(islice(_rows(path, text, d), _LINES_ABOVE_HEADER)) for d in ",;\t|"}
-    for delimiter, rows in heads.items():
-        for line, cells in rows:
-            matches = {role: _matching(cells, names) for role, names in COLUMNS.items()}
-            if matches["path"] and matches["label"]:
-                for role, found in matches.items():
-                    if found[1:]:
-                        twins = listed([cells[column] for column in found])
-                        raise InputError(f"{path}: {twins} could each be the {role}; rename one")
-                columns = {role: found[0] for role, found in matches.items() if found}
-                return delimiter, line + 1, cells, columns
-    for delimiter, rows in heads.items():
-        if rows and len(rows[0][1]) == 2 and is_image_name(rows[0][1][0]):
-            return delimiter, 1, ["path", "label"], {"path": 0, "label": 1}
-    first = text.strip().partition("\n")[0][:80]
-    raise InputError(f"{path} needs a header with the columns path and label; it starts {first!r}")
+def _splits(path: Path, table: Table) -> list[str]:
+    """From the column so named, or one that names splits, or a switch such as `is_valid`."""
+    found = {}
+    for at, values in ({} if "split" in table.columns else _spare(table)).items():
+        name, distinct = table.header[at], {value.lower() for value in set(values)}
+        # `train` alone may be the vehicle's column among one-hot labels.
+        switch = split_in(name) if "label" in table.columns or "is" in words_in(name) else None
+        if switch and distinct <= _TRUTH.keys():
+            other = "test" if switch == "train" else "train"
+            found[at] = [switch if _TRUTH[value.lower()] else other for value in values]
+        elif len(distinct) < 10 and len({split_in(value) for value in set(values)} - {None}) > 1:
+            found[at] = values
+    if len(found) > 1:
+        twins = listed([table.header[at] for at in found])
+        raise InputError(f"{path}: {twins} could each be the split; call one column split")
+    if found:
+        table.columns["split"], values = found.popitem()
+        table.notes.append(f"Taking the splits from {table.header[table.columns['split']]!r}.")
+    elif "split" in table.columns:
+        values = _column(path, table, "split")
+    else:
+        return ["train"] * len(table.rows)
+    meant = {value: split_in(value) or value for value in set(values)}
+    for (line, _), value in zip(table.rows, values, strict=True):
+        if meant[value] not in SPLITS:
+            check_choice(f"split in {path}, line {line}:", value, SPLITS)
+    return [meant[value] for value in values]
 
 
-def _matching(cells: list[str], names: tuple[str, ...]) -> list[int]:
-    plain = [re.sub(r"[\s_.-]", "", cell.lower()) for cell in cells]
-    wanted = names[:1] if names[0] in plain else names
-    return [column for column, cell in enumerate(plain) if cell in wanted]
+def _labels(path: Path, table: Table) -> list[str]:
+    """From the column so named, or the only other one, or a column of 0 and 1 for each class."""
+    spare = {} if "label" in table.columns else _spare(table)
+    if len(spare) == 1:
+        table.columns["label"] = at = spare.popitem()[0]
+        table.notes.append(f"Taking the labels from {table.header[at]!r}.")
+    if "label" in table.columns:
+        return _column(path, table, "label")
+    labels = []
+    for line, cells in table.rows:
+        marks = {at: _TRUTH.get(plain_number(cells[at]).lower() or "0") for at in spare}
+        chosen = [table.header[at] for at, mark in marks.items() if mark]
+        if not marks or None in marks.values():
+            raise InputError(
+                f"{path} needs a header with the columns path and label; "
+                f"it has {listed(table.header)}"
+            )
+        if chosen[1:]:
+            raise InputError(f"{path}, line {line} marks {listed(chosen)}; an image has one class")
+        labels.append(chosen[0] if chosen else "")
+    table.columns.update({f"class {at}": at for at in spare})
+    return labels
+
+
+def _locate(path: Path, split: str, rows: Sequence[tuple[int, str]], notes: list[str]) -> list[str]:
+    """The files of one split's rows: as given if they are there, else found below the table."""
+    root, files = path.absolute().parent, [file for _, file in rows]
+    exists = os.path.isfile  # unlike Path's, it takes any text
+    if not any(exists(root / file) for file in files) and (found := _search(path, split, files)):
+        folders = sorted({file.rpartition("/")[0] or "." for file in found.values()})
+        notes.append(f"Found {len(found):,} of the {len({*files}):,} images in {listed(folders)}.")
+        return [found.get(file, file) for file in files]
+    for line, file in rows:
+        if not is_image_name(file) and not exists(root / file):
+            raise InputError(
+                f"{path}, line {line}: {file!r} does not end like an image's name, as .jpg does, "
+                f"and is not the id of one in {root} or below it"
+            )
+    return files
+
+
+def _search(path: Path, split: str, files: list[str]) -> dict[str, str]:
+    """The image whose path ends in each of `files`, with or without its suffix."""
+    root, wanted = path.absolute().parent, set(files)
+    matches: dict[str, list[str]] = {}
+    for image in images_under(root):
+        parts = Path(image).relative_to(root).parts
+        tails = ["/".join(parts[start:]) for start in range(len(parts))]
+        for file in wanted.intersection([*tails, *(tail.rpartition(".")[0] for tail in tails)]):
+            matches.setdefault(file, []).append(tails[0])
+    for file, images in matches.items():
+        if images[1:]:  # train/1.png and test/1.png: then only this split's folder counts
+            own = split_in(path.stem) if split == "train" and split_in(path.stem) else split
+            kept = {
+                name: [image for image in found if split_in(image.rpartition("/")[0]) == own]
+                for name, found in matches.items()
+            }
+            if len(kept[file]) != 1 or any(found[1:] for found in kept.values()):
+                raise InputError(f"{path}: {file!r} could be {listed(images)}; give whole paths")
+            return {name: found[0] for name, found in kept.items() if found}
+    return {name: found[0] for name, found in matches.items()}

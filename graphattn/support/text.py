@@ -1,18 +1,20 @@
 """Reading the text files that users write."""
 
-import codecs
+import io
 from pathlib import Path
+
+import webencodings
 
 from graphattn.errors import InputError
 
 
 def read_text(path: str | Path) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with `\\n` newlines."""
-    with Path(path).open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        return Path(path).read_text(encoding="utf-16" if wide else "utf-8-sig")
-    except UnicodeError as error:
+        text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path} is not UTF-8 or UTF-16 text ({error}); save it as UTF-8"
+            f"{path} is not UTF-8 or UTF-16 text (line {line}: {error}); save it as UTF-8"
         ) from None
+    return io.StringIO(text, newline=None).read()

@@ -2,9 +2,11 @@ import gzip
 import pickle
 import struct
 import urllib.error
+from pathlib import Path
 
 import numpy as np
 import pytest
+from samples import CLASSES, write_folders
 from torchvision import datasets
 
 from graphattn.data import named, open_dataset
@@ -59,6 +61,11 @@ def test_the_shipped_sample_is_balanced():
         {"X_train": PIXELS / 255, "Y_train": LABELS.astype(float)},
         {"train_images": PIXELS.transpose(0, 3, 1, 2), "train_labels": LABELS[:, None]},
         {"images": PIXELS.astype(np.uint16) * 257, "labels": np.array(["b", "a", "b", "a"])},
+        {"x": PIXELS, "y": np.eye(2)[LABELS]},
+        {"x": PIXELS / 127.5 - 1, "y": np.array(["é".encode(), b"a"] * 2)},
+        {"x": np.rint(PIXELS / 255 * 1023).astype(np.uint16), "y": LABELS},
+        {"trainX": PIXELS, "trainY": LABELS, "x": PIXELS[:2], "y": LABELS[:2]},
+        {"x": np.concatenate([PIXELS, PIXELS[:1]]), "y": [*LABELS, np.nan]},
         {"x": PIXELS.astype(np.int64), "y": LABELS * 8 + 2},
     ],
 )
@@ -76,8 +83,11 @@ def test_npz_layouts(tmp_path, arrays):
         ({"x": PIXELS, "y": LABELS[:3]}, "4 images but 3 labels"),
         ({"x": PIXELS.reshape(4, -1), "y": LABELS}, r"shape \(4, 135\)"),
         ({"x": PIXELS - 128.0, "y": LABELS}, "not yet normalised"),
+        ({"x": PIXELS / 80 - 0.4, "y": LABELS}, "not yet normalised"),
+        ({"x": PIXELS / 80, "y": LABELS}, "not yet normalised"),
+        ({"x": PIXELS, "images": PIXELS, "y": LABELS}, "'x', 'images' mean the same"),
         ({"x": PIXELS * np.nan, "y": LABELS}, "got nan"),
-        ({"x": PIXELS, "y": np.eye(4)}, "one label an image"),
+        ({"x": PIXELS, "y": np.eye(4) / 2}, "one label an image"),
         ({"x": PIXELS, "y": LABELS / 2}, "whole numbers"),
         ({"x": PIXELS, "y": LABELS + 1, "classes": ["a", "b"]}, "names 2 classes.*'2'"),
         ({"x": PIXELS, "y": LABELS.astype(object)}, "plain arrays"),
@@ -86,6 +96,34 @@ def test_npz_layouts(tmp_path, arrays):
 def test_bad_npz(tmp_path, arrays, message):
     with pytest.raises(InputError, match=message):
         npz(tmp_path, **arrays)
+
+
+@pytest.mark.parametrize("labels", [{}, {"y_test": -np.ones(4)}])
+def test_unlabelled_test_images_and_unused_keys_are_noted(tmp_path, labels):
+    dataset = npz(tmp_path, x_train=PIXELS, y_train=LABELS, x_test=PIXELS, x=PIXELS, **labels)
+    assert list(dataset.splits) == ["train"]
+    assert dataset.notes[0] == "Leaving out 4 test images without a label."
+    assert dataset.notes[1].startswith("Not using 'x' in")
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "classes"),
+    [
+        ([0, 1, 2, 0], ["0", "1", "10", "2"], ("0", "1", "10")),
+        ([1, 2, 3, 1], [1, 2, 3], ("1", "2", "3")),
+        (["0", "1", "2", "0"], ["0", "1", "10", "2"], ("0", "1", "2")),
+        ([True, False] * 2, ["no", "yes"], ("no", "yes")),
+    ],
+)
+def test_whole_labels_are_places_in_classes(tmp_path, labels, names, classes):
+    assert npz(tmp_path, x=PIXELS, y=labels, classes=names).classes == classes
+
+
+def test_a_folder_wins_over_a_name(home):
+    write_folders(home.parent / "fashion_sample", 1)
+    assert open_dataset("fashion_sample").classes == CLASSES
+    write_idx(home / "mnist")
+    assert open_dataset(write_idx(Path("mnist"))).source == str(home.parent / "mnist")
 
 
 def test_idx_files(tmp_path):

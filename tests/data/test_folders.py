@@ -38,6 +38,9 @@ def test_odd_names_are_read_and_clutter_is_not(tmp_path):
         ("train", "val", "validation"),
         ("Train", "valid", "validation"),
         ("training", "Validation", "validation"),
+        ("seg_train/seg_train", "seg_test/seg_test", "test"),
+        ("TrainSet", "val2017", "validation"),
+        ("train/train", "val/images", "validation"),
         ("wrapper/Train", "wrapper/test", "test"),
     ],
 )
@@ -61,6 +64,49 @@ def test_validation_is_preferred_to_test(tmp_path):
 
 def test_a_class_may_be_called_train(tmp_path):
     assert open_dataset(write_folders(tmp_path, 1, ("car", "train"))).classes == ("car", "train")
+
+
+def test_classes_with_subfolders_are_not_taken_for_splits(tmp_path):
+    for name in ("freight_train/old/1.png", "test_tube/glass/1.png", "car/1.png"):
+        write_picture(tmp_path / name)
+    assert open_dataset(tmp_path).classes == ("car", "freight_train", "test_tube")
+
+
+def test_outer_folders_that_repeat_their_subfolders_are_pointed_out(tmp_path):
+    for day in ("monday", "friday"):
+        write_folders(tmp_path / day, 1)
+    assert "If those are the classes" in open_dataset(tmp_path).notes[0]
+
+
+def test_links_are_followed_to_each_folder_once(tmp_path):
+    root = write_folders(tmp_path / "photos", 1, ("cat", "dog"))
+    write_picture(tmp_path / "pool" / "1.png")
+    links = {"cat/more": "pool", "cat/same": "pool", "cat/friend": "photos/dog", "dog/up": "photos"}
+    links |= {"all": "photos", "kitty": "photos/cat", "lost": "nowhere", "../pool/loop": "pool"}
+    for link, target in links.items():
+        (root / link).symlink_to(tmp_path / target)
+    dataset = open_dataset(root)
+    assert dataset.classes == ("cat", "dog")
+    assert dataset.splits["train"].items.tolist() == [b"cat/0.png", b"cat/more/1.png", b"dog/0.png"]
+    for note in ("'all', 'lost'", "kitty: it is the same folder", "4 folders"):
+        assert note in " ".join(dataset.notes)
+
+
+def test_runs_are_no_class_and_what_is_not_an_image_is_named(tmp_path):
+    write_folders(tmp_path, 1, ("a",))
+    for name in ("b/1.jp2", "runs/x/curves.png", "runs/y/results.png", "z/curves.png"):
+        write_picture(tmp_path / name)
+    (tmp_path / "scans").mkdir()
+    for name in ("runs/y/comparison.json", "scans/1.dcm", "a/2.pdf"):
+        (tmp_path / name).touch()
+    for run in ("runs/x", "z"):
+        (tmp_path / run / "config.toml").touch()
+        (tmp_path / run / "metrics.jsonl").touch()
+    dataset = open_dataset(tmp_path)
+    assert dataset.classes == ("a", "b")
+    assert dataset.splits["train"].open(1).size == (16, 12)
+    assert "'runs', 'scans', 'z'" in dataset.notes[0]
+    assert "1 file not named like images: 'a/2.pdf'" in dataset.notes[1]
 
 
 def test_an_unlabelled_test_folder_is_passed_over_aloud(tmp_path):
@@ -90,6 +136,7 @@ def test_an_unknown_validation_class_is_named(tmp_path):
         ([], "has no images"),
         (["a.png"], "no class folders"),
         (["train/a.png", "test/b.png"], "a folder for each class"),
+        (["train_images/a.png", "test_images/b.png"], "a folder for each class"),
         (["cat/a.png", "cat/b.png"], "two classes"),
         (["cat/a.png", "dog/b.png"], "single image"),
         (["val/cat/a.png", "val/dog/b.png"], "no train split"),

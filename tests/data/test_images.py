@@ -4,7 +4,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, features
 from samples import picture
 
 from graphattn.data.collection import ArrayImages, FileImages, pack_paths
@@ -110,6 +110,15 @@ def test_a_truncated_image_is_named(tmp_path, suffix, kept):
     Image.fromarray(picture(2, size=(64, 64))).save(path)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(UnreadableImage, match=f"cut.{suffix}: " + ("." if kept else ".*empty")):
+        read_image(path)
+
+
+@pytest.mark.skipif(not features.check("avif"), reason="this Pillow has no AVIF")
+def test_an_avif_that_ends_in_zeros_is_named(tmp_path):
+    Image.fromarray(picture(2, size=(64, 64))).save(path := tmp_path / "cut.avif")
+    content = path.read_bytes()
+    path.write_bytes(content[: content.index(b"mdat") + 4].ljust(len(content), b"\0"))
+    with pytest.raises(UnreadableImage, match=r"cut\.avif"):
         read_image(path)
 
 
