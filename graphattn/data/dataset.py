@@ -114,8 +114,11 @@ def class_name(text: str) -> str:
 
 
 def plain_number(label: str) -> str:
-    """`1` for `1.0` or `1,0`. Any other label stays as it is."""
-    return whole[1] if (whole := re.fullmatch(r"(-?[0-9]+)(?:\.0*|,00?)", label)) else label
+    """`1` for `1.0`, `1,0` or `1.0e+00`. Any other label stays, as does the ambiguous `1.000`."""
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]", label) and float(label).is_integer():
+        return str(int(float(label)))
+    whole = re.fullmatch(r"(-?[0-9]+)(?:[.,]00?|\.0{4,})", label)
+    return whole[1] if whole else label
 
 
 def words_in(name: str) -> list[str]:

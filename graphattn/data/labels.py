@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from graphattn.data.dataset import listed, plain_number
 
 _MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "<NA>"}
+_MISSING |= {"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}  # a formula that failed
 _MISSING_NUMBER = {"None", "none", "null", "na", "?", "-"}  # among names, these may be classes
 
 
@@ -14,7 +15,7 @@ def tidy_labels(given: Mapping[str, Sequence[str]]) -> tuple[dict[str, list[str]
     """Each split's labels with one spelling for a number and "" for none, and notes."""
     found = {label for labels in given.values() for label in labels}
     missing, names = set(_MISSING), found - _MISSING - _MISSING_NUMBER
-    if names and all(re.fullmatch(r"-?[0-9]+", plain_number(name)) for name in names):
+    if names and all(_is_number(name) for name in names):
         missing |= _MISSING_NUMBER
     elif names and all(re.fullmatch("[A-Z]{2}", name) for name in names):
         missing.remove("NA")  # North America, or Namibia
@@ -32,8 +33,14 @@ def tidy_labels(given: Mapping[str, Sequence[str]]) -> tuple[dict[str, list[str]
     if merged := sorted(k for k in found if spelling[k] != k and spelling[k] in found - {""}):
         notes.append(f"Reading {listed(merged)} as {listed([spelling[k] for k in merged])}.")
     classes = sorted(set(spelling.values()) - {""})
+    if 0 < len(odd := [name for name in classes if not _is_number(name)]) < len(classes) / 2:
+        notes.append(f"Most classes are numbers, but there is also {listed(odd)}.")
     for how, fold in (("case", str.casefold), ("leading zeros", lambda name: name.lstrip("0"))):
         counts = Counter(map(fold, classes))
         if alike := [name for name in classes if counts[fold(name)] > 1]:
             notes.append(f"{listed(alike)} differ only in {how} but are separate classes.")
     return tidy, notes
+
+
+def _is_number(label: str) -> bool:
+    return re.fullmatch(r"-?[0-9]+", plain_number(label)) is not None

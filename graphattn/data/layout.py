@@ -105,15 +105,9 @@ def _layout(path: Path, text: str) -> tuple[str, int, list[str], dict[str, int]]
         sentence = delimiter == " " and sum(map(len, matches.values())) < len(cells)
         if matches["path"] and not sentence and not any(map(is_image_name, cells)):
             named.append((delimiter, line, cells, matches))
-    listing = [
-        (delimiter, line)
-        for delimiter, line, cells in heads
-        if len(found := _path_and_label(cells) if delimiter == " " else cells) == 2
-        and is_image_name(found[0])
-    ]
     labelled = [head for head in named if head[3]["label"]]
-    if not labelled and listing and listing[0][1] == heads[0][1]:
-        return listing[0][0], listing[0][1], ["path", "label"], {"path": 0, "label": 1}
+    if not labelled and (plain := _without_header(heads)):
+        return *plain, ["path", "label"], {"path": 0, "label": 1}
     for delimiter, line, cells, matches in labelled or named:
         for role, places in matches.items():
             if places[1:]:
@@ -122,6 +116,18 @@ def _layout(path: Path, text: str) -> tuple[str, int, list[str], dict[str, int]]
         return delimiter, line + 1, cells, {role: at[0] for role, at in matches.items() if at}
     first = text.strip().partition("\n")[0][:80]
     raise InputError(f"{path} needs a header with the columns path and label; it starts {first!r}")
+
+
+def _without_header(heads: list[tuple[str, int, list[str]]]) -> tuple[str, int] | None:
+    """The delimiter and the first line, if no row of two fields comes before a path and a label."""
+    seen = set()
+    for delimiter, line, cells in heads:
+        filled = _path_and_label(cells) if delimiter == " " else [*filter(None, cells)]
+        if len(filled) == 2 and is_image_name(filled[0]):
+            return None if delimiter in seen else (delimiter, line)
+        if filled[1:]:
+            seen.add(delimiter)
+    return None
 
 
 def _heads(path: Path, text: str) -> Iterator[tuple[str, int, list[str]]]:

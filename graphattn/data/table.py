@@ -1,7 +1,6 @@
 """Data sets that are a table of images and labels, as spreadsheets and competitions save it."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from graphattn.data.collection import FileImages, Images, pack_paths
@@ -39,12 +38,15 @@ def read_table(path: Path) -> Dataset:
         given.setdefault(split, []).append((line, file, class_name(label)))
     tidy, notes = tidy_labels({split: [row[2] for row in rows] for split, rows in given.items()})
     found: dict[str, tuple[str, str, int]] = {}
-    unlabelled, repeated = [], []
+    unlabelled, absent, repeated = [], [], []
     for split, rows in given.items():
-        located = _locate(path, split, [row[:2] for row in rows], notes)
-        for (line, _, _), file, label in zip(rows, located, tidy[split], strict=True):
+        labelled = {row[0]: row[1] for row, label in zip(rows, tidy[split], strict=True) if label}
+        located = _locate(path, split, labelled, notes) if labelled else {}
+        for (line, _, _), label in zip(rows, tidy[split], strict=True):
             if not label:
                 unlabelled.append(line)
+            elif (file := located.get(line)) is None:
+                absent.append(line)
             elif (first := found.setdefault(file, (split, label, line)))[:2] != (split, label):
                 raise InputError(
                     f"{path}, line {line}: {file} has another label or split on line {first[2]}"
@@ -53,7 +55,8 @@ def read_table(path: Path) -> Dataset:
                 repeated.append(line)
     if not found:
         raise InputError(f"{path} gives no image a label")
-    for lines, why in ((unlabelled, "without a label"), (repeated, "that came before")):
+    left_out = {"without a label": unlabelled, "without an image": absent, "seen before": repeated}
+    for why, lines in left_out.items():
         if lines:
             count = counted(len(lines), "row")
             notes.append(f"Leaving out {count} {why}: {numbered(sorted(lines))} of {path}.")
@@ -143,26 +146,28 @@ def _labels(path: Path, table: Table) -> list[str]:
     return labels
 
 
-def _locate(path: Path, split: str, rows: Sequence[tuple[int, str]], notes: list[str]) -> list[str]:
-    """The files of one split's rows: as given if they are there, else found below the table."""
-    root, files = path.absolute().parent, [file for _, file in rows]
+def _locate(path: Path, split: str, rows: dict[int, str], notes: list[str]) -> dict[int, str]:
+    """The file of each line of a split: as given if any is there, else found below the table."""
+    root, files = path.absolute().parent, {*rows.values()}
     exists = os.path.isfile  # unlike Path's, it takes any text
-    if not any(exists(root / file) for file in files) and (found := _search(path, split, files)):
-        folders = sorted({file.rpartition("/")[0] or "." for file in found.values()})
-        notes.append(f"Found {len(found):,} of the {len({*files}):,} images in {listed(folders)}.")
-        return [found.get(file, file) for file in files]
-    for line, file in rows:
+    if not any(exists(root / file) for file in files):
+        ids = {line: plain_number(file) for line, file in rows.items()}
+        if found := _search(path, split, {*ids.values()}):
+            folders = sorted({file.rpartition("/")[0] or "." for file in found.values()})
+            notes.append(f"Found {len(found):,} of the {len(files):,} images in {listed(folders)}.")
+            return {line: found[name] for line, name in ids.items() if name in found}
+    for line, file in rows.items():
         if not is_image_name(file) and not exists(root / file):
             raise InputError(
                 f"{path}, line {line}: {file!r} does not end like an image's name, as .jpg does, "
                 f"and is not the id of one in {root} or below it"
             )
-    return files
+    return rows
 
 
-def _search(path: Path, split: str, files: list[str]) -> dict[str, str]:
-    """The image whose path ends in each of `files`, with or without its suffix."""
-    root, wanted = path.absolute().parent, set(files)
+def _search(path: Path, split: str, wanted: set[str]) -> dict[str, str]:
+    """The image whose path ends in each of `wanted`, with or without its suffix."""
+    root = path.absolute().parent
     matches: dict[str, list[str]] = {}
     for image in images_under(root):
         parts = Path(image).relative_to(root).parts

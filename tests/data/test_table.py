@@ -26,6 +26,7 @@ def read(tmp_path, text, encoding="utf-8"):
         (CLEAN.removeprefix("path,label\n"), "utf-8"),
         (CLEAN.replace("chat é", "chat\xa0é "), "utf-8"),
         (CLEAN + CLEAN, "utf-8"),
+        (CLEAN.replace("path,label", "sep=").replace("\n", ",\n"), "utf-8"),
         (CLEAN.replace("path", "img_path"), "utf-8"),
         (CLEAN.replace("path,label", "image_id,breed"), "utf-8"),
         ("id,label\na 1,chat é\nb,dog\n", "utf-8"),
@@ -77,7 +78,7 @@ def test_a_split_column_is_found_under_any_name(tmp_path, column, train, test):
 
 
 def test_numbers_have_one_spelling_and_what_is_left_out_is_noted(tmp_path):
-    rows = "a.png,1,train,9\nb.png,1.0,train\nc.png,NA,train\nd.png,2.0,train\ne.png,,test\n"
+    rows = "a.png,1,train,9\nb.png,1.0,train\nc.png,NA,train\nd.png,2.0e+00,train\ne.png,,test\n"
     dataset = read(tmp_path, f"Pets\npath,label,split,age\n{rows}a.png,1,train\n")
     assert dataset.classes == ("1", "2")
     assert listing(dataset) == {"train": {"a.png": 0, "b.png": 0, "d.png": 1}}
@@ -85,7 +86,9 @@ def test_numbers_have_one_spelling_and_what_is_left_out_is_noted(tmp_path):
         assert note in " ".join(dataset.notes)
 
 
-@pytest.mark.parametrize("classes", [("EU", "NA"), ("None", "rock"), ("1.1", "1.10"), ("+", "-")])
+@pytest.mark.parametrize(
+    "classes", [("EU", "NA"), ("None", "rock"), ("1.1", "1.10"), ("1", "1.000"), ("+", "-")]
+)
 def test_classes_that_only_look_missing_or_equal_are_kept(tmp_path, classes):
     assert read(tmp_path, "a.png,{}\nb.png,{}\n".format(*classes)).classes == classes
 
@@ -99,9 +102,11 @@ def test_a_list_with_spaces(tmp_path, header):
 def test_ids_are_taken_from_the_folder_of_their_split(tmp_path):
     for name in ("train/1.png", "test/1.png", "train/2.jpg", "test/3.png"):
         write_picture(tmp_path / name)
-    dataset = read(tmp_path, "id,label\n1,cat\n2,dog\n3,dog\n")
-    assert listing(dataset) == {"train": {"train/1.png": 0, "train/2.jpg": 1, "3": 1}}
+    dataset = read(tmp_path, "id,label\n1,cat\n2.0,dog\n3,ferret\n")
+    assert listing(dataset) == {"train": {"train/1.png": 0, "train/2.jpg": 1}}
     assert "Found 2 of the 3 images in 'train'." in dataset.notes
+    assert "1 row without an image: line 4" in dataset.notes[-1]
+    assert dataset.classes == ("cat", "dog")
     write_picture(tmp_path / "train" / "2.png")
     with pytest.raises(InputError, match="could be"):
         open_dataset(tmp_path / "list.csv")
