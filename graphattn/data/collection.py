@@ -1,11 +1,11 @@
 """Labelled images, held in memory or left on the disk."""
 
 import hashlib
+import io
 import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,9 +21,6 @@ from graphattn.images.scale import Scales
 
 Indices = NDArray[np.int64]
 Mask = NDArray[np.bool_]
-
-_READERS = 8  # threads, which hide the latency of a network disk
-_FILES_A_READER = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,16 +81,14 @@ class FileImages(Images):
     scales: Scales = field(default_factory=Scales)
 
     def _identify(self) -> Indices:
-        shares = np.array_split(self.items, min(_READERS, 1 + len(self) // _FILES_A_READER))
-        with ThreadPoolExecutor(len(shares)) as pool:
-            contents = list(pool.map(lambda names: digests(map(self._content, names)), shares))
-        return np.stack([np.concatenate(contents), digests(self.items)], axis=1)
+        return np.stack([digests(map(self._content, self.items)), digests(self.items)], axis=1)
 
     def _content(self, name: bytes) -> bytes:
         """What stands for a file's bytes. Missing and empty files are not copies of each other."""
-        with suppress(OSError, ValueError), (self.root / os.fsdecode(name)).open("rb") as file:
+        path = os.path.join(bytes(self.root), name)  # noqa: PTH118 (Path is slow for millions)
+        with suppress(OSError, ValueError), io.FileIO(path) as file:
             digest = hashlib.sha256()
-            while block := file.read(2**20):
+            while block := file.read(2**16):
                 digest.update(block)
             return digest.digest() if file.tell() else name
         return name
