@@ -45,7 +45,7 @@ def read_table(path: Path) -> Dataset:
         for (line, _, _), label in zip(rows, tidy[split], strict=True):
             if not label:
                 unlabelled.append(line)
-            elif (file := located.get(line)) is None:
+            elif not (file := located.get(line, "")):
                 absent.append(line)
             elif (first := found.setdefault(file, (split, label, line)))[:2] != (split, label):
                 raise InputError(
