@@ -18,6 +18,7 @@ def table(summary: Summary) -> tuple[list[str], list[list[str]], str]:
         ("Variant", "<", [row.name for row in rows]),
         ("Top-1 %", ">", [_accuracy(row) for row in rows]),
         ("Difference", ">", [_number(row.difference, "+.2f") for row in rows]),
+        ("Interval", ">", [_interval(row) for row in rows]),
         ("Against", "<", ["" if one_baseline else row.against or "" for row in rows]),
         ("Verdict", "<", [row.verdict for row in rows]),
         ("Parameters", ">", [f"{row.parameters:,}" for row in rows]),
@@ -57,6 +58,7 @@ def as_csv(summary: Summary) -> str:
             f"top1_seed_{seed}": _number(top1, ".4f")
             for seed, top1 in zip(summary.seeds, row.top1, strict=True)
         }
+        | {"margin": _number(row.margin, ".4f")}
         for row in summary.rows
     ]
     text = io.StringIO()
@@ -79,7 +81,7 @@ def write_reports(summary: Summary) -> None:
             row.name,
             row.finished,
             row.mean,
-            row.spread,
+            row.margin,
             row.verdict,
             _cost(row, "training"),
         )
@@ -90,6 +92,12 @@ def write_reports(summary: Summary) -> None:
 
 def _accuracy(row: Row) -> str:
     return _number(row.mean, ".2f") + ("" if row.spread is None else f" ± {row.spread:.2f}")
+
+
+def _interval(row: Row) -> str:
+    if row.difference is None or row.margin is None:
+        return ""
+    return f"{row.difference - row.margin:+.2f} to {row.difference + row.margin:+.2f}"
 
 
 def _cost(row: Row, figure: str, unit: float = 1) -> float | None:

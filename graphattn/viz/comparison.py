@@ -15,7 +15,7 @@ from graphattn.viz.drawing import LONGEST_NAME, Fonts, save_figure
 STYLES = {  # by verdict
     "baseline": ("black", "s"),
     "better": ("#0072b2", ">"),
-    "within spread": ("#6e6e6e", "o"),
+    "undecided": ("#6e6e6e", "o"),
     "worse": ("#d55e00", "<"),
 }
 OTHER = ("#cc79a7", "D")
@@ -27,13 +27,13 @@ class Point(NamedTuple):
     name: str
     seeds: Sequence[float]
     mean: float | None
-    spread: float | None
+    margin: float | None
     verdict: str
     speed: float | None
 
 
 def draw_comparison(points: Sequence[Point], title: str, path: Path) -> None:
-    """Draw a PNG with a line for each variant. The first one's spread is a band behind them all."""
+    """Draw a PNG with a line for each variant. The first one's mean is a rule behind them all."""
     timed = any(point.speed for point in points)
     fonts = Fonts([title, *(point.name for point in points)])
     labels = [
@@ -74,15 +74,13 @@ def _draw_accuracy(axes: Axes, points: Sequence[Point]) -> None:
     first = points[0]
     if first.mean is not None:
         axes.axvline(first.mean, color="0.8", linewidth=1, zorder=0)
-        reach = first.spread or 0
-        axes.axvspan(first.mean - reach, first.mean + reach, color="0.94", zorder=-1)
     for line, point in enumerate(points):
         colour, marker = STYLES.get(point.verdict, OTHER)
         if point.mean is None:
             place = axes.get_yaxis_transform()
             axes.text(0.01, line, point.verdict, color=colour, va="center", transform=place)
         else:
-            axes.errorbar(point.mean, line, xerr=point.spread, color=colour, marker=marker)
+            axes.errorbar(point.mean, line, xerr=point.margin, color=colour, marker=marker)
             axes.plot(point.seeds, [line + 0.25] * len(point.seeds), ".", color=colour, alpha=0.45)
     axes.use_sticky_edges = False
-    axes.set_xlabel("Top-1 (%): mean ± standard deviation, and a dot for each seed")
+    axes.set_xlabel("Top-1 (%): mean, interval against its baseline, and a dot for each seed")

@@ -38,4 +38,4 @@ def test_a_comparison_reports_as_it_did(tmp_path):
     folder = shutil.copytree(FIXTURES / "comparison", tmp_path / "comparison")
     first, second = compare.resume(folder, {"data": str(FIXTURES / "data.npz")}).rows
     assert first.top1 == pytest.approx((100 / 3, 100))
-    assert (second.name, second.verdict, second.cost.memory) == ("op=gcn", "within spread", 589172)
+    assert (second.name, second.verdict, second.cost.memory) == ("op=gcn", "undecided", 589172)
