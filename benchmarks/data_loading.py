@@ -1,6 +1,7 @@
 """What reading data costs a training, in time and in memory.
 
 python benchmarks/data_loading.py time DATA
+python benchmarks/data_loading.py rate DATA
 python benchmarks/data_loading.py memory
 """
 
@@ -53,6 +54,35 @@ def share_of_step(data: str) -> None:
                 print(f"{name}: {load * 1e3:.1f} of {step * 1e3:.0f} ms a step, {load / step:.1%}")
 
 
+def images_a_second(data: str) -> None:
+    """Batches of recipe `gha` on one core, with the two seedings taking turns."""
+    import torch
+
+    from graphattn.data import augment, open_dataset
+    from graphattn.data.loading import Batches, Job
+    from graphattn.images.preprocessing import Preprocessing
+    from graphattn.training import load_config
+
+    torch.set_num_threads(1)
+    config = load_config(None, {"recipe": "gha", "augment.flip": True})
+    dataset, view = open_dataset(data), Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3)
+    images = dataset.splits["train"]
+    kinds = {"image by image": augment.ImageByImage, "a batch at a time": augment.Augmenter}
+    made = {
+        name: Batches(images, view, kind(config.augment, view, len(dataset.classes)))
+        for name, kind in kinds.items()
+    }
+    seconds = {name: [] for name in made}
+    for step in range(STEPS):
+        rows = np.random.default_rng(step).integers(len(images), size=config.batch_size)
+        for name, batches in made.items():
+            start = time.perf_counter()
+            batches[Job(rows, step)]
+            seconds[name].append(time.perf_counter() - start)
+    for name, times in seconds.items():
+        print(f"{name}: {config.batch_size / np.mean(times[WARM_UP_STEPS:]):,.0f} images a second")
+
+
 def peak_memory(count: int) -> float:
     """MB at the peak of a whole epoch over `count` JPEG files, with a very small model."""
     with tempfile.TemporaryDirectory() as folder:
@@ -80,6 +110,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["time", data]:
             share_of_step(data)
+        case ["rate", data]:
+            images_a_second(data)
         case ["memory"]:
             for count in (10_000, 100_000):
                 print(f"{count:,} files: {peak_memory(count):.0f} MB", flush=True)

@@ -49,9 +49,9 @@ def command(
 ) -> None:
     """Train kinds of attention under one backbone, recipe and set of seeds, and compare them."""
     from graphattn import compare
-    from graphattn.cli.progress import reporter
     from graphattn.compare.report import FILES, table
     from graphattn.training import Stopped
+    from graphattn.training.progress import reporter
 
     flags = {"model.name": model, "data": data, "epochs": epochs, "seeds": _seeds(seeds)}
     flags |= {"backend": backend, "device": device, "workers": workers}

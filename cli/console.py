@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -10,13 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-# Control characters but the line feed, marks that reverse the text, and undecodable bytes.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    """`text` with whatever a terminal would obey written as an escape, such as `\\x1b`."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from graphattn.support.printing import printable
 
 
 def show(text: object = "") -> None:

@@ -30,8 +30,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure a trained model's accuracy, overall and per class."""
-    from graphattn.cli.progress import Lines
     from graphattn.training import evaluate
+    from graphattn.training.progress import Lines
     from graphattn.viz.confusion import draw_confusion
 
     scores = evaluate(

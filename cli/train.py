@@ -10,7 +10,7 @@ from typer import Option
 from graphattn.cli.console import quoted, show, tell
 from graphattn.cli.heap import keep_freed_memory
 from graphattn.cli.options import Backend, Device, Workers, given_settings
-from graphattn.errors import InputError
+from graphattn.errors import check_choice
 
 if TYPE_CHECKING:
     from graphattn.training import Outcome
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def command(
     model: Annotated[
-        str | None, Option(help="A preset (see `graphattn models`) or timm/NAME.")
+        str | None, Option(help="A preset (see `graphattn models`), timm/NAME or hf/OWNER/NAME.")
     ] = None,
     data: Annotated[
         str | None,
@@ -52,10 +52,16 @@ def command(
         Path | None, Option(help="A new folder for the run. By default, one under runs/.")
     ] = None,
     resume: Annotated[Path | None, Option(help="Continue this run.")] = None,
+    pretrained: Annotated[
+        bool, Option("--pretrained", help="Start from the model's published weights.")
+    ] = False,
+    freeze: Annotated[
+        bool, Option("--freeze", help="Train only the classifier on top of those weights.")
+    ] = False,
 ) -> None:
     """Train an image classifier. With no options: gha_nano on a sample of Fashion-MNIST."""
     from graphattn import training
-    from graphattn.cli.progress import reporter
+    from graphattn.training.api import train
 
     flags = {
         "recipe": recipe,
@@ -68,24 +74,19 @@ def command(
         "img_size": img_size,
         "seed": seed,
         "finetune": finetune,
+        "pretrained": pretrained or None,
+        "freeze": freeze or None,
         "distill.teacher": teacher,
         "backend": backend,
         "device": device,
         "workers": workers,
     }
     changes = given_settings(flags, settings)
-    if resume and (config or output):
-        flag = "--config" if config else "--output"
-        raise InputError(f"{flag} contradicts --resume: a run keeps its settings and its folder")
-
+    for name in changes.keys() & {"output", "config", "resume", "classes", "reporter"}:
+        check_choice("setting", name, training.Config.model_fields)
     keep_freed_memory()
     try:
-        with reporter() as progress:
-            if resume:
-                outcome = training.resume(resume, changes, reporter=progress)
-            else:
-                chosen = training.load_config(config, changes, reporter=progress)
-                outcome = training.train(chosen, output, reporter=progress)
+        outcome = train(output=output, config=config, resume=resume, **changes)
     except training.Stopped as stop:
         if stop.lead:
             tell(stop)

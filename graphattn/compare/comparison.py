@@ -18,7 +18,11 @@ ATTENTION_OPTIONS = (
 )
 MOST_VARIANTS = MOST_SEEDS = 100
 
-_WORDS: dict[str, dict[str, Any]] = {"default": {}, "full": {"graph": "full", "op": "dot"}}
+_WORDS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "full": {"graph": "full", "op": "dot"},
+    "routed": {"graph": "routed", "op": "dot"},
+}
 # A comma or a space before KEY=, but not among the arguments of halo(8, reach=2) or in a table.
 _BETWEEN_OPTIONS = re.compile(r"[\s,]+(?=[\w.]+=)(?![^({]*[)}])")
 

@@ -16,6 +16,7 @@ from graphattn.data.loading import Batches, Job
 from graphattn.errors import counted
 from graphattn.models.store import load_classifier
 from graphattn.training import Config
+from graphattn.training.machine import device_for
 from graphattn.training.task import open_task
 from graphattn.training.world import cpu_threads, pick_device
 
@@ -55,7 +56,7 @@ class Costs:
 def measure_costs(trials: Sequence[Trial]) -> Costs:
     """Time each trial's trained model on real images, since a Top-k graph depends on both."""
     config = Config.from_dict(trials[0].entry.settings)
-    device = pick_device(config.device)
+    device = pick_device(device_for(config))
     classifiers = {t.entry.name: load_classifier(t.path, backend=config.backend) for t in trials}
     images = open_task(config).train
     rows = np.arange(min(-(-config.batch_size // config.accumulate), len(images)))

@@ -65,7 +65,10 @@ class Plan:
                 return "other images" if what == "images" else f"another {what} model"
         known = {entry.name: entry for entry in earlier.entries}
         for entry in self.entries:
-            before, now = flatten(known.get(entry.name, entry).settings), flatten(entry.settings)
+            before, now = (
+                flatten(Config.from_dict(each.settings).to_dict())
+                for each in (known.get(entry.name, entry), entry)
+            )
             for key in sorted((before.keys() | now.keys()) - set(MACHINE_SETTINGS)):
                 if before.get(key) != now.get(key):
                     value = f"{key} = {before.get(key)!r}"

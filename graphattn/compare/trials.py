@@ -1,11 +1,11 @@
 """Training the runs of a comparison, one after another or several at once."""
 
 import multiprocessing
-import os
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -70,7 +70,7 @@ def _train_together(
         try:
             while (waiting or running) and not stop.signal:
                 while waiting and len(running) < jobs:
-                    trial, (ours, theirs) = waiting.popleft(), context.Pipe(duplex=False)
+                    trial, (ours, theirs) = waiting.popleft(), context.Pipe()
                     threads = max(1, _threads(trial) // jobs)
                     process = context.Process(target=_child, args=(trial, threads, theirs))
                     process.start()
@@ -85,8 +85,8 @@ def _train_together(
                     elif not stop.signal:
                         raise failure
         finally:
-            for _, child in running.values():
-                child.terminate()  # it saves first
+            for pipe in running:
+                pipe.close()  # its child saves and leaves; on Windows `terminate` would kill it
             for _, child in running.values():
                 child.join()
     if stop.signal:
@@ -105,7 +105,7 @@ def _outcome(pipe: Any, trial: Trial, process: BaseProcess) -> Exception | None:
 
 def _child(trial: Trial, threads: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # outside the training, the parent answers Ctrl-C
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(pipe,), daemon=True).start()
     failure: Exception | None = None
     try:
         _train(trial, threads)
@@ -113,12 +113,12 @@ def _child(trial: Trial, threads: int, pipe: Connection) -> None:
         failure = error
     except Stopped as stop:
         failure = OSError(f"{trial}: {str(stop).removeprefix('error: ')}")
-    if (parent := multiprocessing.parent_process()) and parent.is_alive():
+    with suppress(OSError):  # the parent may no longer listen
         pipe.send(failure)
 
 
-def _follow_parent() -> None:
-    """Save and leave when the parent is killed, so that a resume finds the run unlocked."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+def _follow_parent(pipe: Connection) -> None:
+    """Save and leave when the parent hangs up or is killed, so that a resume finds no lock."""
+    with suppress(EOFError, OSError):
+        pipe.recv()
+    signal.raise_signal(signal.SIGTERM)  # unlike `os.kill`, this runs the handler on Windows too

@@ -1,7 +1,10 @@
 """From a decoded image to a model's input."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,7 +12,10 @@ from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
+from graphattn.errors import InputError, check_choice, check_count
+from graphattn.images.memory import Picture, as_image
 from graphattn.images.reading import read_image
+from graphattn.images.scale import FULL_RANGE, Scales
 
 
 @dataclass(frozen=True)
@@ -21,12 +27,45 @@ class Preprocessing:
         mean: Per channel, for pixels scaled to 0–1. One value means grey, three mean RGB.
         std: Likewise.
         crop: The share, by side, that is kept of the largest centred box of the input's shape.
+        scales: What is black and white in images that are not bytes.
     """
 
     size: tuple[int, int]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop: float = 1.0
+    scales: Scales = FULL_RANGE
+
+    @classmethod
+    def from_dict(cls, steps: Mapping[str, Any]) -> Self:
+        """Only `size` is needed. One number serves both sides, or all `channels`."""
+        for key in steps:
+            check_choice(
+                "preprocessing step", key, ("size", "mean", "std", "crop", "scales", "channels")
+            )
+        if "size" not in steps:
+            raise InputError("this model does not state its input: give preprocessing={'size': …}")
+        try:
+            mean, std = np.broadcast_arrays(steps.get("mean", 0.0), steps.get("std", 1.0))
+            channels = steps.get("channels", mean.size if mean.ndim else 3)
+            mean, std = np.broadcast_to(np.array([mean, std], float).reshape(2, -1), (2, channels))
+            height, width = np.broadcast_to(steps["size"], 2).tolist()
+            crop = float(steps.get("crop", 1))
+            scales = Scales.from_data(steps.get("scales", FULL_RANGE))
+            if not (
+                channels in (1, 3)
+                and np.isfinite([mean, std]).all()
+                and std.all()
+                and 0 < crop <= 1
+            ):
+                raise ValueError
+        except (ValueError, TypeError):
+            raise InputError(
+                "preprocessing takes a size, a mean and a std other than 0 for each of 1 or 3 "
+                f"channels, and a crop up to 1, got {dict(steps)}"
+            ) from None
+        size = check_count("size", height), check_count("size", width)
+        return cls(size, tuple(mean.tolist()), tuple(std.tolist()), crop, scales)
 
     @property
     def channels(self) -> int:
@@ -66,10 +105,14 @@ class Preprocessing:
         mean, std = self._statistics(inputs)
         return inputs * std + mean
 
-    def read(self, path: str | Path) -> Tensor:
-        """An image file as a `(1, channels, height, width)` input."""
-        image = self.fit(read_image(path, self.decode_size))
+    def read(self, path: str | Path | Picture) -> Tensor:
+        """A file, or an image in memory, as a `(1, channels, height, width)` input."""
+        if isinstance(path, str | os.PathLike):
+            image = self.fit(read_image(path, self.decode_size, self.scales))
+        else:
+            image = self.fit(as_image(path, self.scales))
         return self.normalize(torch.tensor(np.atleast_3d(np.asarray(image)))[None])
 
-    def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return like.new_tensor(self.mean).view(-1, 1, 1), like.new_tensor(self.std).view(-1, 1, 1)
+    def _statistics(self, like: Tensor) -> tuple[Tensor, ...]:
+        both = torch.tensor([self.mean, self.std], dtype=like.dtype).view(2, -1, 1, 1)
+        return both.to(like.device, non_blocking=like.is_cuda).unbind()

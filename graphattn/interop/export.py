@@ -1,14 +1,9 @@
 """A trained run as an ONNX file, checked in onnxruntime before it is written."""
 
-import contextlib
 import json
-import logging
-import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +16,7 @@ from graphattn.graphs.builders import KNN, TopK
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import ImageClassifier, load_classifier
 from graphattn.support.files import write_atomically
+from graphattn.support.printing import hushed
 
 OPSET = 18
 TRACED_BATCH = 2
@@ -83,7 +79,7 @@ def _as_onnx(classifier: ImageClassifier) -> bytes:
     view = classifier.preprocessing
     try:
         # With a choice of attention kernels, the exporter's passes disagree about strides.
-        with _hushed(), sdpa_kernel(SDPBackend.MATH):
+        with hushed(), sdpa_kernel(SDPBackend.MATH):
             program = torch.onnx.export(
                 classifier.model,
                 (torch.zeros(TRACED_BATCH, view.channels, *view.size),),
@@ -166,16 +162,3 @@ def _probes(view: Preprocessing) -> dict[str, Tensor]:
         f"a batch of {len(varied)}": view.standardize(varied),
         "a flat image": view.standardize(torch.ones_like(varied[:1])),
     }
-
-
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporter warns about its own internals, on which a user cannot act."""
-    before: Any = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)

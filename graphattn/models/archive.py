@@ -31,6 +31,15 @@ def write_archive(
     write_atomically(path, save(copies, {"graphattn": text}))
 
 
+def is_archive(path: Path) -> bool:
+    """Whether `path` claims to be a file of `write_archive`'s."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            return "graphattn" in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
 def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header and tensors of a file that `write_archive` wrote with the same `kind`."""
     if not path.is_file():

@@ -1,12 +1,15 @@
-"""timm's models as baselines, named `timm/NAME`, with the methods that the trainer calls."""
+"""timm's models, named `timm/NAME`: baselines, and backbones with pretrained weights."""
 
 import difflib
+import functools
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+import torch
 
 from graphattn.errors import InputError, check_choice
+from graphattn.models.foreign import CONVERSION, Expected, Foreign, fetching
 
 PREFIX = "timm/"
 
@@ -24,8 +27,8 @@ def import_timm() -> ModuleType:
     return module
 
 
-class Baseline(nn.Module):
-    """A freshly initialised timm model."""
+class Baseline(Foreign):
+    """A freshly initialised timm model. A tag, as in `resnet18.a1_in1k`, names weights."""
 
     def __init__(
         self,
@@ -37,56 +40,57 @@ class Baseline(nn.Module):
         backend: str = "auto",
         **options: Any,
     ) -> None:
-        super().__init__()
-        timm, architecture = import_timm(), name.removeprefix(PREFIX)
-        if architecture not in timm.list_models():
-            near = difflib.get_close_matches(architecture, timm.list_models())
-            hint = f"; the nearest are {', '.join(near)}" if near else ""
-            raise InputError(f"timm has no architecture {architecture!r}{hint}")
-        if backend != "auto":
-            raise InputError(f"backend {backend!r} cannot apply to {name}: timm has its own layers")
         for option in options:
-            check_choice("option for a timm model", option, OPTIONS)
+            check_choice("option for a timm model", option, [*OPTIONS, *CONVERSION])
+        spec = {"name": name, "num_classes": num_classes, "in_chans": in_chans}
+        spec |= {option: options[option] for option in options if option in OPTIONS}
+        spec["img_size"] = img_size
+        super().__init__(_create(spec), spec)
+        self._convert(options, backend)
 
-        settings = {OPTIONS[option]: value for option, value in options.items()}
-        settings |= {"num_classes": num_classes, "in_chans": in_chans}
-        try:
-            try:
-                self.net = timm.create_model(architecture, img_size=tuple(img_size), **settings)
-            except TypeError:  # convolutional models take any size, and no such argument
-                self.net = timm.create_model(architecture, **settings)
-        except (TypeError, AssertionError) as error:
-            raise InputError(
-                f"{name} cannot be built with {options or img_size}: {error}"
-            ) from None
-        self._spec = {"name": name, "num_classes": num_classes, "in_chans": in_chans, **options}
-        self._spec["img_size"] = list(img_size)
-
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.net(images)
-        return logits
-
-    def spec(self) -> dict[str, Any]:
-        return dict(self._spec)
+    def load_pretrained(self) -> list[str]:
+        """Fetch the weights, which timm fits to the size and the channels. None is left out."""
+        with fetching(self._spec["name"]), torch.random.fork_rng(devices=[]):
+            self.net.load_state_dict(_create(self._spec, pretrained=True).state_dict())
+        return []
 
     def reset_classifier(self, num_classes: int) -> None:
         self.net.reset_classifier(num_classes)
         self._spec["num_classes"] = num_classes
 
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        self.net.set_grad_checkpointing(enable)
 
-    def no_weight_decay(self) -> set[str]:
-        return {f"net.{name}" for name in getattr(self.net, "no_weight_decay", set)()}
+def expected_input(name: str) -> Expected:
+    """What the published weights were trained on."""
+    timm, architecture = import_timm(), _checked(name)
+    published = timm.get_pretrained_cfg(architecture)
+    if published is None or not published.has_weights:
+        raise InputError(f"timm has no pretrained weights for {architecture}")
+    _, height, width = published.input_size
+    return (height, width), tuple(published.mean), tuple(published.std)
 
-    def resized(self, img_size: tuple[int, int]) -> "Baseline":
-        """A copy for another input size, if no weight depends on the size."""
-        spec = self.spec()
-        spec["img_size"] = img_size
-        model = Baseline(**spec)
+
+def _checked(name: str) -> str:
+    timm, architecture = import_timm(), name.removeprefix(PREFIX)
+    tagged = "." in architecture
+    known = timm.list_pretrained() if tagged else timm.list_models()
+    if architecture not in known:
+        near = difflib.get_close_matches(architecture, known)
+        hint = f"; the nearest are {', '.join(near)}" if near else ""
+        kind = "weights" if tagged else "architecture"
+        raise InputError(f"timm has no {kind} {architecture!r}{hint}")
+    return architecture
+
+
+def _create(spec: Mapping[str, Any], pretrained: bool = False) -> Any:
+    create = functools.partial(import_timm().create_model, _checked(spec["name"]), pretrained)
+    options = {option: spec[option] for option in OPTIONS if option in spec}
+    settings = {OPTIONS[option]: value for option, value in options.items()}
+    settings |= {"num_classes": spec["num_classes"], "in_chans": spec["in_chans"]}
+    try:
         try:
-            model.load_state_dict(self.state_dict())
-        except RuntimeError:
-            name, size = self._spec["name"], self._spec["img_size"]
-            raise InputError(f"{name} has weights tied to img_size {size}; keep it") from None
-        return model
+            return create(img_size=tuple(spec["img_size"]), **settings)
+        except TypeError:  # convolutional models take any size, and no such argument
+            return create(**settings)
+    except (TypeError, AssertionError) as error:
+        given = options or spec["img_size"]
+        raise InputError(f"{spec['name']} cannot be built with {given}: {error}") from None

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from graphattn.errors import check_choice
@@ -10,6 +11,8 @@ from graphattn.models.base import Classifier
 from graphattn.models.gha import GHA
 from graphattn.models.pat import PAT
 from graphattn.models.settings import GHASettings, PATSettings, Settings
+from graphattn.patterns import Pattern
+from graphattn.patterns.loading import load_pattern
 
 
 def _gha_7_3(heads: int) -> GHASettings:
@@ -88,6 +91,15 @@ def preset_name(name: str) -> str:
     return spelled
 
 
+def pattern_data(pattern: object) -> object:
+    """A pattern, or one a layer, in a form that needs no file of the user's."""
+    if isinstance(pattern, list | tuple):
+        return [pattern_data(each) for each in pattern]
+    if isinstance(pattern, str | Path):
+        pattern = load_pattern(str(pattern))
+    return pattern.to_dict() if isinstance(pattern, Pattern) else pattern
+
+
 def create_model(
     name: str,
     *,
@@ -106,7 +118,8 @@ def create_model(
         in_chans: The number of image channels.
         backend: As in `attention`.
         **options: The settings of the model's family, such as `pattern`, `op`, `symmetrize` or
-            `readout`. An unknown one is refused with the list.
+            `readout`. An unknown one is refused with the list. A `pattern` may be a text file or
+            `file.py:object`.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -114,12 +127,19 @@ def create_model(
         >>> model(torch.randn(2, 3, 32, 40)).shape
         torch.Size([2, 5])
     """
+    if "pattern" in options:
+        options["pattern"] = pattern_data(options["pattern"])
+    sizes = {"num_classes": num_classes, "img_size": img_size, "in_chans": in_chans}
+    return from_settings(name, backend=backend, **sizes, **options)
+
+
+def from_settings(name: str, *, backend: str = "auto", **options: Any) -> Classifier:
+    """`create_model` for stored settings, which must not get a file read or its code run."""
     name = preset_name(name)
     for option in options:
         check_choice(f"{name} option", option, [f.name for f in dataclasses.fields(PRESETS[name])])
-    given = {"num_classes": num_classes, "img_size": img_size, "in_chans": in_chans} | options
     changes: dict[str, Any] = {
-        key: value for key, value in given.items() if value is not None or key == "bias"
+        key: value for key, value in options.items() if value is not None or key == "bias"
     }
     settings = dataclasses.replace(PRESETS[name], **changes)
     if isinstance(settings, GHASettings):

@@ -1,9 +1,12 @@
 """Writing a file so that a crash or a full disk leaves the old one whole."""
 
 import os
+import sys
+import time
 from pathlib import Path
 
 PARTIAL = ".partial"
+PATIENCE = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)  # seconds between tries
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -14,10 +17,22 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         reason = f"cannot write {path} ({error.strerror or error})"
         raise OSError(f"{reason}; any earlier version is untouched") from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while another program has `path` open, as scanners briefly do."""
+    for pause in (*(PATIENCE if sys.platform == "win32" else ()), None):
+        try:
+            partial.replace(path)
+            return
+        except PermissionError:
+            if pause is None:
+                raise
+            time.sleep(pause)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from graphattn.data import Dataset, open_dataset
+from graphattn.data import Dataset
 from graphattn.data.dataset import SPLITS
-from graphattn.data.folders import images_under
+from graphattn.data.listing import images_under
+from graphattn.data.torch_datasets import open_named
 from graphattn.errors import InputError, check_choice, check_count
 from graphattn.images.reading import UnreadableImage, read_image
+from graphattn.images.scale import Scales
 from graphattn.models.store import load_classifier
 from graphattn.training.reporter import Reporter
 from graphattn.training.run_folder import run_of
@@ -52,7 +54,7 @@ def evaluate(
     world = World(pick_device(device))
     classifier = load_classifier(run, backend=backend)
     classifier.model.to(world.device)
-    dataset, split = _choose(run, data, split)
+    dataset, split = _choose(run, data, split, classifier.preprocessing.scales)
     dataset = dataset.named_as(classifier.classes)
     images = dataset.relabelled(split, classifier.classes, "the model")
     part = "all" if len(dataset.splits) == 1 else f"the {split} split"
@@ -67,13 +69,15 @@ def evaluate(
     return scores
 
 
-def _choose(run: str | Path, data: str | Path | None, asked: str | None) -> tuple[Dataset, str]:
+def _choose(
+    run: str | Path, data: str | Path | None, asked: str | None, scales: Scales
+) -> tuple[Dataset, str]:
     """The data, divided as the run divided it if it is the run's, and the split to score."""
     if data is None:
         if not (folder := run_of(run)):
             raise InputError(f"{run} does not say what it was trained on; give --data")
         data = folder.read_config().data
-    dataset = open_dataset(data)
+    dataset = open_named(str(data), scales)
     past, doubts = recall(run, dataset)
     own = past is not None and past.is_of(dataset)
     if past and own:
@@ -122,7 +126,7 @@ def predict(
         readable, pixels = [], []
         for path in paths[start : start + step]:
             try:
-                image = view.fit(read_image(path, view.decode_size))
+                image = view.fit(read_image(path, view.decode_size, view.scales))
                 pixels.append(np.atleast_3d(np.asarray(image)))
                 readable.append(path)
             except UnreadableImage as error:

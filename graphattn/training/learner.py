@@ -2,69 +2,105 @@
 
 import copy
 import math
-import os
-import shutil
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from graphattn.data.loading import Batch
 from graphattn.errors import InputError, by
-from graphattn.images.preprocessing import Preprocessing
+from graphattn.models.parts import head_of
 from graphattn.models.store import ImageClassifier
 from graphattn.training.config import Config
 from graphattn.training.distill import Teacher
+from graphattn.training.frozen import features_of
+from graphattn.training.machine import check_machine
 from graphattn.training.optimizer import load_optimizer_state, make_optimizer, optimizer_state
 from graphattn.training.world import World
 
 
 class StepResult(NamedTuple):
-    """This process's share of a step. `loss` is summed over its `images`."""
+    """This process's share of a step: each part's mean loss, still on the device, and its size."""
 
-    loss: float
-    images: int
+    losses: list[Tensor]
+    sizes: list[int]
     skipped: list[str]
 
 
 class Learner:
-    """A model with all that changes it. `averaged` is the model to validate and to keep."""
+    """A model with all that changes it. `averaged` is the model to validate and to keep.
 
-    def __init__(self, config: Config, classifier: ImageClassifier, world: World) -> None:
-        _check_machine(config, world)
+    With `on_features`, a step takes the frozen model's features and runs the head alone.
+    """
+
+    def __init__(
+        self, config: Config, classifier: ImageClassifier, world: World, steady: bool = False
+    ) -> None:
+        """`steady` says that an image is the same input in every epoch."""
+        check_machine(config, world)
         self.config, self.world = config, world
         model: Any = classifier.model.to(world.device)
         self.model: nn.Module = model
         self.averaged: nn.Module = copy.deepcopy(model) if config.ema_decay else model
-        if config.grad_checkpointing:
-            model.set_grad_checkpointing(True)
-        self.optimizer = make_optimizer(self.model, config)
-        self.scaler = torch.GradScaler(world.device.type, enabled=config.precision == "float16")
         self.teacher = Teacher(config.distill, classifier, world.device) if config.distill else None
-        self.parallel = DistributedDataParallel(self.model) if world.size > 1 else None
-        self._rehearse(classifier.preprocessing)
-        self.forward: Any = self.parallel or self.model
+        self.scaler = torch.GradScaler(world.device.type, enabled=config.precision == "float16")
+        view = classifier.preprocessing
+        inputs = torch.zeros(1, view.channels, *view.size, device=world.device)
+        with ExitStack() as undo:  # the model may be the caller's
+            self._fit_out(undo)
+            self.optimizer = make_optimizer(self.model, config)
+            try:
+                self._rehearse(inputs, len(classifier.classes), steady and not self.teacher)
+            except RuntimeError as error:
+                setting = f"img_size {by(view.size)} in {config.precision} on {world.device}"
+                raise InputError(f"the model cannot run with {setting}: {error}") from error
+            self._undo = undo.pop_all()
         if config.compile:
-            self.forward = torch.compile(self.forward)
+            self.forward: Any = torch.compile(self.forward)
 
-    def _rehearse(self, view: Preprocessing) -> None:
+    def _fit_out(self, undo: ExitStack) -> None:
+        model: Any = self.model
+        if self.config.grad_checkpointing:
+            if not hasattr(model, "set_grad_checkpointing"):
+                raise InputError("grad_checkpointing needs a model with set_grad_checkpointing()")
+            model.set_grad_checkpointing(True)
+            undo.callback(model.set_grad_checkpointing, False)
+        learning = set((head_of(model) if self.config.freeze else model).parameters())
+        for parameter in model.parameters():
+            if parameter.requires_grad and parameter not in learning:
+                undo.callback(parameter.requires_grad_(False).requires_grad_, True)
+            if parameter.requires_grad and parameter.ndim > 1 and 1 in parameter.shape:
+                undo.enter_context(_match_strides(parameter))
+        if not any(parameter.requires_grad for parameter in learning):
+            raise InputError("the model has no parameter to train")
+        undo.callback(model.zero_grad)
+
+    def _rehearse(self, inputs: Tensor, classes: int, steady: bool) -> None:
         """One pass that changes nothing, to meet what cannot work before a run folder is made.
 
         It also lets DistributedDataParallel settle its buckets, which it lays out anew after its
         first pass. With three processes or more, that layout decides how the sums round.
         """
-        inputs = torch.zeros(1, view.channels, *view.size, device=self.world.device)
-        try:
-            with self.autocast():
-                logits = (self.parallel or self.model).eval()(inputs)
-            logits.sum().backward()
-        except RuntimeError as error:
-            setting = f"img_size {by(view.size)} in {self.config.precision} on {self.world.device}"
-            raise InputError(f"the model cannot run with {setting}: {error}") from error
+        with self.autocast():
+            self.model.eval()
+            features = features_of(self.model, inputs) if self.config.freeze and steady else None
+            self.on_features = features is not None
+            stepped = head_of(self.model) if self.on_features else self.model
+            self.parallel = DistributedDataParallel(stepped) if self.world.size > 1 else None
+            self.forward = self.parallel or stepped
+            logits = self.forward(inputs if features is None else features)
+        if not isinstance(logits, Tensor) or logits.shape != (1, classes):
+            made = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(
+                f"the data has {classes:,} classes, so the model must return (1, {classes}) logits "
+                f"for one image, got {made}"
+            )
+        logits.sum().backward()
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.config.precision == "float32":
@@ -74,7 +110,9 @@ class Learner:
     def backward(self, parts: Iterable[tuple[int, Batch]], batch_size: int) -> StepResult:
         """Set the gradients, from this process's parts of a batch, each with its dropout seed."""
         self.optimizer.zero_grad()
-        total, count, skipped = 0.0, 0, []
+        if self.model.training == self.config.freeze:  # frozen batch norms keep their statistics
+            self.model.train(not self.config.freeze)
+        result = StepResult([], [], [])
         for number, (seed, (inputs, targets, problems)) in enumerate(parts, 1):
             size = len(inputs)
             if size == 0:  # the other processes still wait for this one's gradients
@@ -84,9 +122,10 @@ class Learner:
             with self.parallel.no_sync() if self.parallel and waits else nullcontext():
                 loss = self._loss(inputs.to(self.world.device), targets.to(self.world.device))
                 self.scaler.scale(loss * (size * self.world.size / batch_size)).backward()
-            total, count = total + loss.item() * size, count + size
-            skipped += problems
-        return StepResult(total, count, skipped)
+            result.losses.append(loss.detach())
+            result.sizes.append(size)
+            result.skipped.extend(problems)
+        return result
 
     def _loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with self.autocast():
@@ -94,20 +133,18 @@ class Learner:
             loss = F.cross_entropy(logits, targets, label_smoothing=self.config.label_smoothing)
             return self.teacher.blend(loss, logits, inputs) if self.teacher else loss
 
-    def update(self, step: int, lr: float) -> bool:
-        """Apply the gradients. False, with nothing changed, if they are not finite."""
+    def update(self, step: int, lr: float) -> Tensor:
+        """Apply the gradients, and give their norm. If it is not finite, the model is spoilt."""
         self.scaler.unscale_(self.optimizer)
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         norm = nn.utils.clip_grad_norm_(parameters, self.config.clip_grad or math.inf)
-        if not self.scaler.is_enabled() and not norm.isfinite():  # the scaler expects overflows
-            return False
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.config.ema_decay:
             self._average(min(self.config.ema_decay, (1 + step) / (10 + step)))
-        return True
+        return torch.zeros_like(norm) if self.scaler.is_enabled() else norm  # it skips overflows
 
     @torch.no_grad()
     def _average(self, decay: float) -> None:
@@ -123,7 +160,8 @@ class Learner:
                 torch.distributed.broadcast(buffer, 0)
 
     def close(self) -> None:
-        """Let go of the process group, so that leaving it stops its threads."""
+        """Give the model back, and let go of the process group so that its threads can stop."""
+        self._undo.close()
         self.parallel = self.forward = None
 
     def state(self) -> dict[str, Tensor]:
@@ -148,15 +186,15 @@ def part_of(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
-def _check_machine(config: Config, world: World) -> None:
-    if config.accumulate * world.size > config.batch_size:
-        raise InputError(
-            f"batch_size ({config.batch_size}) is the whole batch and cannot be cut into "
-            f"accumulate ({config.accumulate}) parts on each of {world.size} processes"
-        )
-    compilers = [os.environ.get("CXX", "g++"), "clang++", "cl"]
-    if config.compile and world.device.type == "cpu" and not any(map(shutil.which, compilers)):
-        raise InputError("compile = true needs a C++ compiler on a CPU, and none was found")
-    on_cuda = world.device.type == "cuda"
-    if on_cuda and config.precision == "bfloat16" and not torch.cuda.is_bf16_supported():
-        raise InputError(f"{world.device} has no bfloat16; use --set precision=float16")
+def _match_strides(parameter: Tensor) -> RemovableHandle:
+    """Autograd lets a gradient's strides differ on axes of length 1, as in a grey convolution.
+
+    The fused AdamW of torch 2.3 and 2.4 refuses that, and DistributedDataParallel warns of it.
+    """
+
+    def matched(gradient: Tensor) -> Tensor:
+        same = gradient.stride() == parameter.stride()
+        return gradient if same else torch.empty_like(parameter).copy_(gradient)
+
+    handle: RemovableHandle = parameter.register_hook(matched)
+    return handle

@@ -4,15 +4,23 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from graphattn.data.augment import Augmenter
+import torch
+from torch import Tensor, nn
+
+from graphattn.data.augment import Augmenter, ImageByImage
 from graphattn.data.loading import Batches
 from graphattn.data.survey import refuse_many
-from graphattn.models.store import ImageClassifier, save
+from graphattn.data.torch_datasets import varies
+from graphattn.models.parts import head_of
+from graphattn.models.store import ImageClassifier, load
 from graphattn.training.config import Config
-from graphattn.training.learner import Learner
+from graphattn.training.frozen import Features
+from graphattn.training.learner import Learner, StepResult
+from graphattn.training.machine import is_out_of_memory
 from graphattn.training.optimizer import learning_rate
 from graphattn.training.plan import Plan
 from graphattn.training.records import Records, best_epoch
@@ -23,6 +31,9 @@ from graphattn.training.stopping import Stopped, StopRequest
 from graphattn.training.task import Task
 from graphattn.training.world import World
 
+# Reading a loss makes the host wait for the device, so a GPU's are read several at a time.
+STEPS_UNREAD = {"cpu": 1, "cuda": 10, "mps": 10}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -32,12 +43,19 @@ class Outcome:
         history: The lines of `metrics.jsonl`.
         split: What they were measured on: `validation` or `test`.
         lead: Whether this is the first of the training's processes.
+        module: The caller's own model, if that is what was trained.
     """
 
     folder: Path
     history: list[dict[str, Any]]
     split: str
     lead: bool = True
+    module: nn.Module | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The best epoch's model, as `load` gives it."""
+        return load(self.folder, model=self.module)
 
     @property
     def best(self) -> Mapping[str, Any]:
@@ -69,12 +87,14 @@ class Loop:
     ) -> None:
         self.config, self.task, self.world, self.reporter = config, task, world, reporter
         self.plan = Plan(config, len(task.train), world)
-        self.learner = Learner(config, classifier, world)
+        steady = config.augment.changes_nothing and not varies(task.train)
+        self.learner = Learner(config, classifier, world, steady)
         self.kept = replace(classifier, model=self.learner.averaged)
-        augmenter = Augmenter(config.augment, classifier.preprocessing, len(task.classes))
-        self.batches = Batches(task.train, classifier.preprocessing, augmenter)
-        part_size = math.ceil(config.batch_size / self.plan.part_count)
-        self.scorer = Scorer(self.kept, task.val, world, part_size, config.workers)
+        view, kind = classifier.preprocessing, ImageByImage if config.seeding == 1 else Augmenter
+        augmenter = kind(config.augment, view, len(task.classes))
+        self.batches = Batches(task.train, view, augmenter, world.device)
+        self.part_size = math.ceil(config.batch_size / self.plan.part_count)
+        self.scorer = Scorer(self.kept, task.val, world, self.part_size, config.workers)
         self.progress = Progress()
         self.data_checksum = task.checksum()
         self.stop = StopRequest(patient=world.size > 1)
@@ -87,48 +107,93 @@ class Loop:
         self.progress = Progress(**header["progress"])
 
     def run(self, folder: RunFolder) -> Outcome:
-        self.folder, self.records = folder, Records(folder, self.config, self.task.split)
-        with self.stop:
+        self.folder, self.records = (
+            folder,
+            Records(folder, self.config, self.task.split, self.reporter),
+        )
+        with self.stop, self.batches, self.scorer.batches:
             self._save()
-            while len(self.progress.history) < self.config.epochs:
-                started = time.monotonic()
-                self._train_epoch()
-                metrics = self._validate()
-                self.reporter.epoch(metrics, self.config.epochs, time.monotonic() - started)
+            try:
+                self._train()
+            except (RuntimeError, MemoryError) as error:
+                if is_out_of_memory(error):
+                    self._out_of_memory(error)
+                raise
             self._write(lambda: self.records.update(self.progress.history, final=True))
             if any(self.world.gather(self.stop.signal)):  # or the caller's next run would start
                 self._interrupted()
         return Outcome(folder.path, self.progress.history, self.task.split, self.world.lead)
 
-    def _train_epoch(self) -> None:
-        plan, progress, epoch = self.plan, self.progress, len(self.progress.history)
-        self.learner.model.train()
-        with self.batches.stream(plan.jobs(epoch, progress.step), self.config.workers) as batches:
-            for step in range(progress.step, (epoch + 1) * plan.steps_per_epoch):
+    def _train(self) -> None:
+        source: Batches | Features = self.batches
+        if self.learner.on_features and len(self.progress.history) < self.config.epochs:
+            self.reporter.note("Computing the frozen model's features, once.")
+            source = self._features(self.batches)
+            self.scorer.model = head_of(self.kept.model)
+            self.scorer.source = self._features(self.scorer.batches)
+        while len(self.progress.history) < self.config.epochs:
+            started = time.monotonic()
+            self._train_epoch(source)
+            metrics = self._validate()
+            self.reporter.epoch(metrics, self.config.epochs, time.monotonic() - started)
+
+    def _features(self, batches: Batches) -> Features:
+        def after_batch() -> None:
+            if any(self.world.gather(self.stop.signal)):
+                self._interrupted()
+
+        features, device = Features(batches), self.world.device
+        with self.learner.autocast():
+            features.compute(
+                self.learner.model, device, self.part_size, self.config.workers, after_batch
+            )
+        return features
+
+    def _train_epoch(self, source: Batches | Features) -> None:
+        plan, epoch = self.plan, len(self.progress.history)
+        first, end = self.progress.step, (epoch + 1) * plan.steps_per_epoch
+        unread: list[tuple[StepResult, Tensor]] = []
+        with source.stream(plan.jobs(epoch, first), self.config.workers) as batches:
+            for step in range(first, end):
                 parts = zip(plan.dropout_seeds(step), batches, strict=False)
                 own = self.learner.backward(parts, plan.batch_size(step))
-                due = time.monotonic() - self.saved_at >= 60 * self.config.save_minutes
-                loss, images, skipped, stopping, saving = self.world.sum(
-                    [own.loss, own.images, len(own.skipped), self.stop.signal, due]
-                )
-                if not math.isfinite(loss):
-                    self._diverged("loss")
-                if not self.learner.update(step, learning_rate(self.config, step, plan.steps)):
-                    self._diverged("gradient")
-                progress.step += 1
-                progress.loss += loss
-                progress.images += int(images)
-                if skipped:
-                    problems = [each for some in self.world.gather(own.skipped) for each in some]
-                    progress.skipped += self._name(problems)
-                    refuse_many(progress.skipped, plan.images)
+                norm = self.learner.update(step, learning_rate(self.config, step, plan.steps))
+                unread.append((own, norm))
+                urgent = self.stop.signal and self.world.size == 1
+                if len(unread) == STEPS_UNREAD[self.world.device.type] or step + 1 == end or urgent:
+                    self._catch_up(unread)
+                    unread.clear()
 
-                done, mean = step % plan.steps_per_epoch + 1, progress.loss / (progress.images or 1)
-                self.reporter.step(epoch + 1, self.config.epochs, done, plan.steps_per_epoch, mean)
-                if stopping:
-                    self._interrupted()
-                if saving:
-                    self._save()
+    def _catch_up(self, steps: list[tuple[StepResult, Tensor]]) -> None:
+        """Read the steps' figures from the device, check and count them, then save if it is due."""
+        plan, progress, epoch = self.plan, self.progress, len(self.progress.history)
+        figures = torch.stack([torch.stack([*own.losses, norm]) for own, norm in steps]).tolist()
+        for (own, _), (*losses, norm) in zip(steps, figures, strict=True):
+            total = 0.0
+            for loss, size in zip(losses, own.sizes, strict=True):
+                total += loss * size
+            due = time.monotonic() - self.saved_at >= 60 * self.config.save_minutes
+            total, images, skipped, stopping, saving = self.world.sum(
+                [total, sum(own.sizes), len(own.skipped), self.stop.signal, due]
+            )
+            for what, value in (("loss", total), ("gradient", norm)):
+                if not math.isfinite(value):
+                    self._diverged(what)
+            progress.step += 1
+            progress.loss += total
+            progress.images += int(images)
+            if skipped:
+                problems = [each for some in self.world.gather(own.skipped) for each in some]
+                progress.skipped += self._name(problems)
+                refuse_many(progress.skipped, plan.images)
+
+            done = progress.step - epoch * plan.steps_per_epoch
+            mean = progress.loss / (progress.images or 1)
+            self.reporter.step(epoch + 1, self.config.epochs, done, plan.steps_per_epoch, mean)
+        if stopping:
+            self._interrupted()
+        if saving:
+            self._save()
 
     def _validate(self) -> dict[str, Any]:
         self.learner.share_buffers()
@@ -152,7 +217,7 @@ class Loop:
         self.progress = Progress(progress.step, [*progress.history, metrics])
         # The model goes first: if the checkpoint never follows, a resume writes it again.
         if best_epoch(self.progress.history) is metrics:
-            self._write(lambda: save(self.kept, self.folder.model))
+            self._write(lambda: self.kept.write(self.folder.model))
         self._save()
         self._write(lambda: self.records.update(self.progress.history))
         return metrics
@@ -190,6 +255,17 @@ class Loop:
         message = f"Stopped and saved after step {self.progress.step:,} of {self.plan.steps:,}."
         signal = max(self.world.gather(self.stop.signal))
         raise Stopped(message, self.folder.path, signal, lead=self.world.lead)
+
+    def _out_of_memory(self, error: BaseException) -> NoReturn:
+        """Only this process may know, so it waits for no other, and the last save stands."""
+        parts = min(2 * self.config.accumulate, self.config.batch_size // self.world.size)
+        remedy = (
+            f"Resume with --set accumulate={parts}, which cuts each batch into {parts} parts"
+            if parts > self.config.accumulate
+            else "Resume with --set grad_checkpointing=true, or train again with a smaller img_size"
+        )
+        place = f"{self.world.device} ran out of memory on {self.part_size} images at once"
+        raise Stopped(f"error: {place}. {remedy}.", self.folder.path) from error
 
     def _diverged(self, what: str) -> NoReturn:
         self._write(lambda: self.records.update(self.progress.history, final=True))

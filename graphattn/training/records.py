@@ -1,12 +1,14 @@
 """The views of a run's history: `metrics.jsonl`, the curves and TensorBoard."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from graphattn.errors import InputError
 from graphattn.training.config import Config
+from graphattn.training.reporter import Reporter
 from graphattn.training.run_folder import RunFolder
 
 SECONDS_BETWEEN_CURVES = 60
@@ -26,14 +28,16 @@ def best_epoch(history: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
 class Records:
     """Brings the views up to date with a history that has been saved."""
 
-    def __init__(self, folder: RunFolder, config: Config, split: str) -> None:
+    def __init__(self, folder: RunFolder, config: Config, split: str, reporter: Reporter) -> None:
+        self.reporter = reporter
         self.folder, self.config, self.split = folder, config, split
         self.drawn_at = time.monotonic()
         self.drawn = 0
         self.boarded = 0
 
     def update(self, history: Sequence[Mapping[str, Any]], final: bool = False) -> None:
-        self.folder.write_metrics(history)
+        with self._unless_held(needed=final):
+            self.folder.write_metrics(history)
         if self.config.tensorboard and len(history) > self.boarded:
             self._board(history[self.boarded :])
             self.boarded = len(history)
@@ -41,8 +45,20 @@ class Records:
         if due and len(history) > self.drawn:
             from graphattn.viz.curves import draw_curves
 
-            draw_curves(history, best_epoch(history), self.split, self.folder.curves)
-            self.drawn_at, self.drawn = time.monotonic(), len(history)
+            with self._unless_held():
+                draw_curves(history, best_epoch(history), self.split, self.folder.curves)
+                self.drawn = len(history)
+            self.drawn_at = time.monotonic()
+
+    @contextmanager
+    def _unless_held(self, needed: bool = False) -> Iterator[None]:
+        """On Windows a viewer keeps its file from being replaced, which is no reason to stop."""
+        try:
+            yield
+        except OSError as error:
+            if needed or not isinstance(error.__cause__, PermissionError):
+                raise
+            self.reporter.note(f"Going on, but {error}. Close any program that has it open.")
 
     def _board(self, lines: Sequence[Mapping[str, Any]]) -> None:
         from torch.utils.tensorboard import SummaryWriter

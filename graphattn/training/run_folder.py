@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -126,7 +127,7 @@ def _litter(path: Path) -> bool:
 
 def fresh_folder(model: str) -> Path:
     """Make `runs/MODEL`, or else the first of `runs/MODEL-2`, `runs/MODEL-3`… that is free."""
-    name = model.replace("/", "-")
+    name = re.sub(r"[^\w.]+", "-", model)
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         path = Path("runs", name if number == 1 else f"{name}-{number}")

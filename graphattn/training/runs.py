@@ -1,30 +1,46 @@
 """Starting and resuming a run."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
+from graphattn.data import Dataset
+from graphattn.data.torch_datasets import open_named
 from graphattn.errors import InputError, by
+from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.size import count_parameters
-from graphattn.models.store import ImageClassifier, save
+from graphattn.models.store import ImageClassifier
 from graphattn.training.config import MACHINE_SETTINGS, Config
 from graphattn.training.config_files import flatten
 from graphattn.training.learner import part_of
 from graphattn.training.loop import Loop, Outcome
+from graphattn.training.machine import STAYS_ON_CPU, borrowed, device_for, stays_on_cpu
 from graphattn.training.provenance import Provenance
 from graphattn.training.records import best_epoch, check_tensorboard
 from graphattn.training.reporter import Reporter
 from graphattn.training.resolve import inherit, resolve
 from graphattn.training.run_folder import Checkpoint, RunFolder, fresh_folder
 from graphattn.training.task import Task, open_task, reopen_task
-from graphattn.training.world import World, cpu_threads, join_world
+from graphattn.training.world import World, join_world
+
+
+class Given(NamedTuple):
+    """What no setting can name: the caller's own model and data."""
+
+    module: nn.Module | None = None
+    dataset: Dataset | None = None
 
 
 def train(
-    config: Config, output: str | Path | None = None, *, reporter: Reporter | None = None
+    config: Config,
+    output: str | Path | None = None,
+    *,
+    reporter: Reporter | None = None,
+    given: Given | None = None,
 ) -> Outcome:
     """Train a new run to its end, in silence unless given a `reporter`.
 
@@ -36,10 +52,11 @@ def train(
         InputError: The settings, the data or the folder cannot be used.
         Stopped: Ctrl-C, SIGTERM, a non-finite loss or a failed save ended it early.
     """
-    with join_world(config.device) as world, cpu_threads(config.threads), ExitStack() as cleanup:
+    with join_world(device_for(config)) as world, borrowed(config, world), ExitStack() as cleanup:
         if output is not None:
             world.on_lead(RunFolder(output).check_unused)
-        loop = _prepare(config, None, None, world, reporter)
+        loop = _prepare(config, None, None, world, reporter, given or Given())
+        cleanup.callback(loop.learner.close)
         folder = RunFolder(output or world.on_lead(lambda: fresh_folder(loop.config.model["name"])))
         cleanup.callback(folder.unlock)
         world.on_lead(lambda: folder.create(loop.config))
@@ -47,7 +64,11 @@ def train(
 
 
 def resume(
-    run: str | Path, changes: Mapping[str, Any] | None = None, *, reporter: Reporter | None = None
+    run: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    reporter: Reporter | None = None,
+    given: Given | None = None,
 ) -> Outcome:
     """Continue a run from its last save to its end, as `train` would have. It may be finished.
 
@@ -57,12 +78,14 @@ def resume(
     """
     folder = RunFolder(run)
     # Only the lead need see the folder, so the device must be known before it is read.
-    known = folder.read_config(changes).device if folder.config.is_file() else "auto"
-    with join_world((changes or {}).get("device", known)) as world, ExitStack() as cleanup:
+    known = (changes or {}).get("device", "auto")
+    known = device_for(folder.read_config(changes)) if folder.config.is_file() else known
+    with join_world(known) as world, ExitStack() as cleanup:
         cleanup.callback(folder.unlock)
         config, checkpoint, past = world.on_lead(lambda: _reopen(folder, changes))
-        with cpu_threads(config.threads):
-            loop = _prepare(config, checkpoint, past, world, reporter)
+        with borrowed(config, world):
+            loop = _prepare(config, checkpoint, past, world, reporter, given or Given())
+            cleanup.callback(loop.learner.close)
             del checkpoint
             world.on_lead(lambda: folder.write_config(loop.config))
             world.on_lead(lambda: _restore_model(loop, folder))
@@ -94,13 +117,13 @@ def _restore_model(loop: Loop, folder: RunFolder) -> None:
     history = loop.progress.history
     at_an_end = history and loop.progress.step == len(history) * loop.plan.steps_per_epoch
     if at_an_end and best_epoch(history) is history[-1] and not folder.has_model():
-        save(loop.kept, folder.model)
+        loop.kept.write(folder.model)
         loop.reporter.note(f"Restored {folder.model} from the checkpoint.")
 
 
 def _check_model(loop: Loop, folder: RunFolder) -> None:
     if not folder.has_model():
-        save(loop.kept, last := folder.path / "last-epoch.safetensors")
+        loop.kept.write(last := folder.path / "last-epoch.safetensors")
         raise InputError(
             f"{folder.model} is missing or damaged, and the checkpoint is past the best epoch, "
             f"{best_epoch(loop.progress.history)['epoch']}. The last epoch's model is now in {last}"
@@ -113,12 +136,18 @@ def _prepare(
     past: Provenance | None,
     world: World,
     reporter: Reporter | None,
+    given: Given,
 ) -> Loop:
     """Everything that can refuse the settings, before anything is written."""
     check_tensorboard(config)
     reporter = reporter if reporter and world.lead else Reporter()
+    module, dataset = given
+    if dataset:
+        config = config.model_copy(update={"data": dataset.source})
     config = config if checkpoint else inherit(config, reporter)
-    task = reopen_task(config, past) if checkpoint else open_task(config)
+    scales = checkpoint and Preprocessing.from_dict(checkpoint[0]["preprocessing"]).scales
+    dataset = dataset or open_named(config.data, scales or None)
+    task = reopen_task(config, past, dataset) if checkpoint else open_task(config, dataset)
     if len(set(world.gather(task.checksum()))) > 1:
         raise InputError(f"{config.data} does not hold the same images on every machine")
     if checkpoint:
@@ -134,10 +163,11 @@ def _prepare(
                 "new run with --finetune"
             )
         config = config.model_copy(update={"data": task.dataset.source})
-        classifier = ImageClassifier.rebuild(header, part_of(tensors, "model"), config.backend)
+        weights = part_of(tensors, "model")
+        classifier = ImageClassifier.rebuild(header, weights, config.backend, module)
     else:
         world.seed(config.seed)
-        config, classifier = resolve(config, task)
+        config, classifier = resolve(config, task, reporter, module)
     loop = Loop(config, task, classifier, world, reporter)
     if checkpoint:
         loop.restore(checkpoint)
@@ -158,13 +188,14 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
         f"{config.model['name']}: {parameters / 1e6:.2f} M parameters, on {place}, "
         f"saving to {folder.path}",
     ]
+    if stays_on_cpu(config):
+        notes.append(STAYS_ON_CPU)
     if loop.progress.step:
         notes.append(f"Resuming after step {loop.progress.step:,} of {loop.plan.steps:,}.")
     for note in notes:
         loop.reporter.note(note)
-    with closing(loop.learner):
-        world.on_lead(lambda: task.provenance.write(folder.split))
-        return loop.run(folder)
+    world.on_lead(lambda: task.provenance.write(folder.split))
+    return loop.run(folder)
 
 
 def _census(task: Task, most: int = 20) -> str:

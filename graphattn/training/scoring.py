@@ -12,6 +12,7 @@ from graphattn.data.collection import Images, Indices
 from graphattn.data.loading import Batches, Job
 from graphattn.data.survey import refuse_many
 from graphattn.models.store import ImageClassifier
+from graphattn.training.frozen import Features
 from graphattn.training.world import World
 
 
@@ -66,24 +67,27 @@ class Scorer:
         batch_size: int,
         workers: int | None,
     ) -> None:
-        self.classifier, self.world, self.workers = classifier, world, workers
-        self.batches = Batches(images, classifier.preprocessing)
+        self.model, self.classes = classifier.model, classifier.classes
+        self.world, self.workers = world, workers
+        self.batches = Batches(images, classifier.preprocessing, device=world.device)
+        self.source: Batches | Features = self.batches
         rows = np.arange(world.rank, len(images), world.size)
         self.jobs = [Job(rows[at : at + batch_size]) for at in range(0, len(rows), batch_size)]
 
     @torch.no_grad()
     def score(self, give_up: Callable[[], object] = bool) -> Scores | None:
         """The scores of the model as it is now, or None if any process gave up midway."""
-        model, classes = self.classifier.model.eval(), self.classifier.classes
+        model, classes = self.model.eval(), self.classes
         # Label, prediction, loss and whether the label is among the first five.
         columns, skipped = [np.zeros((4, 0))], []
-        with self.batches.stream(self.jobs, self.workers) as batches:
+        with self.source.stream(self.jobs, self.workers) as batches:
             for inputs, labels, problems in batches:
                 if give_up():
                     break
                 skipped += problems
                 if len(labels):
                     logits = model(inputs.to(self.world.device)).float().cpu()
+                    labels = labels.cpu()
                     best = logits.topk(min(5, len(classes))).indices
                     losses = F.cross_entropy(logits, labels, reduction="none")
                     hits = (best == labels[:, None]).any(1)

@@ -9,7 +9,6 @@ from samples import small_config
 
 import graphattn as ga
 from graphattn.data import open_dataset
-from graphattn.images.preprocessing import Preprocessing
 from graphattn.images.reading import UnreadableImage, read_image
 from graphattn.images.scale import FULL_RANGE, Scale, Scales
 from graphattn.training import evaluate, train
@@ -68,7 +67,6 @@ def test_a_models_scale_wins_and_a_file_far_beyond_it_is_named(tmp_path):
         read_image(tiffs / "train/a/1.tif", scales=Scales(Scale(0, 255)))
 
 
-@pytest.mark.skipif(not hasattr(Preprocessing, "scales"), reason="models store no scale")
 def test_a_model_remembers_its_scale(tmp_path):
     tiffs = write_tiffs(tmp_path / "tiffs", np.uint16, [0, 4095], [0, 819])
     outcome = train(small_config(tiffs, epochs=1, img_size=8), tmp_path / "run")

@@ -102,3 +102,24 @@ def test_a_run_loads_as_a_checkpoint(tmp_path):
 def test_what_cannot_work_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         timm.create_model("pat_nano", **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_run_brings_its_settings_and_preprocessing_and_takes_another_size(tmp_path, name):
+    config = small_config(write_npz(tmp_path / "set.npz"), model=name, epochs=1, center_crop=0.9)
+    ours = train(config, tmp_path / "run").model
+    file, view = str(tmp_path / "run" / "model.safetensors"), ours.preprocessing
+    for how in (
+        {"checkpoint_path": file},
+        {"pretrained": True, "pretrained_cfg_overlay": {"file": file}},
+    ):
+        model = timm.create_model(name, **how).eval()
+        assert torch.equal(model(images()), ours(images()))
+        seen = timm.data.resolve_model_data_config(model)
+        assert (seen["mean"], seen["std"], seen["crop_pct"]) == (view.mean, view.std, 0.9)
+        assert seen["input_size"] == (3, 12, 16)
+
+        larger = timm.create_model(name, img_size=(32, 48), **how).eval()
+        assert timm.data.resolve_model_data_config(larger)["input_size"] == (3, 32, 48)
+        torch.testing.assert_close(larger(images()), ours(images()), atol=1e-4, rtol=0)
+        assert "load_state_dict" not in vars(larger)

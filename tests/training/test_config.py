@@ -46,7 +46,7 @@ def test_flags_beat_the_file_which_beats_the_recipe(tmp_path):
     [
         ("epoch = 3", "unknown setting 'epoch'.*Did you mean 'epochs'"),
         ("[augment]\nmixupp = 1", "'augment.mixupp'.*Did you mean 'augment.mixup'"),
-        ("[optimizer]\nlr = 1", "unknown setting 'optimizer'"),
+        ("[solver]\nlr = 1", "unknown setting 'solver'"),
         ("epochs: 3\nlr = 1", "line 1.*'epochs: 3'"),
         ("lr = 0,001", "line 1.*'lr = 0,001'"),
         ("\n", "is empty"),
@@ -83,7 +83,7 @@ def test_assignments():
 
 
 def test_warm_up_then_cosine():
-    config = load_config(None, {"lr": 1.0, "min_lr": 0.2, "warmup": 0.2})
+    config = load_config(None, {"schedule": "cosine", "lr": 1.0, "min_lr": 0.2, "warmup": 0.2})
     rates = [learning_rate(config, step, 10) for step in (0, 1, 2, 6, 10)]
     assert rates == pytest.approx([0.5, 1, 1, 0.6, 0.2])
 

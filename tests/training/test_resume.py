@@ -30,7 +30,8 @@ EVERYTHING = {
 # The command line, which signals its whole process group in step 2 of epoch 2, as a shell would.
 SIGNALLED = """
 import os, sys
-from graphattn.cli import main, progress
+from graphattn.cli import main
+from graphattn.training import progress
 def step(self, epoch, epochs, step, steps, loss):
     if (epoch, step) == (2, 2):
         os.killpg(0, int(sys.argv[1]))

@@ -7,12 +7,12 @@ from safetensors.torch import save_file
 
 from graphattn.errors import InputError
 from graphattn.models import archive
-from graphattn.models.store import MODEL_FILE, load, load_classifier, save
+from graphattn.models.store import MODEL_FILE, load, load_classifier
 
 
 def test_a_model_file_stands_alone(trained, tmp_path):
     first = load_classifier(trained)
-    save(first, tmp_path / "copy.safetensors")
+    first.write(tmp_path / "copy.safetensors")
     assert (tmp_path / "copy.safetensors").read_bytes() == (trained / MODEL_FILE).read_bytes()
     state = torch.get_rng_state()
     model = load(tmp_path / "copy.safetensors")

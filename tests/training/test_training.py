@@ -8,13 +8,16 @@ import pytest
 import torch
 from samples import results, small_config, write_folders, write_npz
 
+import graphattn as ga
 from graphattn.data.loading import Batch
 from graphattn.errors import InputError
-from graphattn.models.store import load, load_classifier
+from graphattn.models.store import build_model, load, load_classifier
 from graphattn.training import Reporter, evaluate, load_config, resume, train
 from graphattn.training.learner import Learner
 from graphattn.training.plan import Plan
+from graphattn.training.resolve import resolve
 from graphattn.training.run_folder import RunFolder
+from graphattn.training.task import open_task
 from graphattn.training.world import World
 
 CPU = World(torch.device("cpu"))
@@ -56,6 +59,9 @@ def test_the_saved_settings_repeat_the_run(trained, tmp_path):
     "change",
     [
         {"seed": 1},
+        {"seeding": 1},
+        {"optimizer": "adamw", "lr": 0.014},
+        {"schedule": "cosine"},
         {"min_lr": 1e-3},
         {"warmup": 0.5},
         {"weight_decay": 0.5},
@@ -191,3 +197,37 @@ def test_tensorboard(data, tmp_path):
     assert [point.value for point in points] == pytest.approx(
         [line["train_loss"] for line in outcome.history]
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "variants"),
+    [
+        (
+            "gha_nano",
+            [{}, {"readout": "max"}, {"graph": "full", "op": "dot"}, {"pattern": "cross"}],
+        ),
+        ("gha_nano", [{"op": "gin"}, {"op": "gin", "readout": "mean"}, {"op": "gcn"}]),
+        ("pat_nano", [{}, {"pattern": "window(2)"}, {"pattern": ["octagon", "cross"]}]),
+    ],
+)
+def test_under_one_seed_variants_start_alike_wherever_they_can(data, model, variants):
+    def first_weights(seed, options):
+        torch.manual_seed(seed)
+        config = small_config(data, model={"name": model, **options})
+        return resolve(config, open_task(config))[1].model.state_dict()
+
+    first, *others = (first_weights(0, options) for options in variants)
+    for other in others:
+        shared = [key for key in first if key in other and first[key].shape == other[key].shape]
+        assert len(shared) > 30
+        assert [key for key in shared if not first[key].equal(other[key])] == []
+    assert not first["head.weight"].equal(first_weights(1, variants[0])["head.weight"])
+
+
+def test_create_model_reads_a_pattern_from_a_file_but_a_stored_model_cannot(tmp_path):
+    (tmp_path / "my.py").write_text("from graphattn.patterns import cross\nknight = cross()\n")
+    named = f"{tmp_path / 'my.py'}:knight"
+    spec = ga.create_model("pat_nano", pattern=named).spec()
+    assert spec == ga.create_model("pat_nano", pattern="cross").spec()
+    with pytest.raises(InputError, match="unknown pattern"):
+        build_model(**spec | {"pattern": named})

@@ -9,7 +9,7 @@ from samples import CLASSES, results, small_config, write_npz
 from graphattn.errors import InputError
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import load, load_classifier
-from graphattn.training import evaluate, load_config, resume, train
+from graphattn.training import Reporter, evaluate, load_config, resume, train
 from graphattn.training.config import Distill
 from graphattn.training.distill import Teacher
 
@@ -121,3 +121,30 @@ def test_what_a_timm_baseline_cannot_take(data, tmp_path, changes, message):
     settings = {"model": "timm/test_resnet", "backend": "auto"} | changes
     with pytest.raises(InputError, match=message):
         train(small_config(data, **settings), tmp_path)
+
+
+@pytest.mark.parametrize("patterns", [("octagon", "cross"), ("window(4)", "shifted_window(4)")])
+def test_another_pattern_starts_fresh_bias_tables_and_says_so(data, tmp_path, patterns):
+    notes, (first, second) = [], patterns
+    reporter = Reporter()
+    reporter.note = notes.append
+    old = train(small_config(data, model__pattern=first, epochs=1), tmp_path / "a")
+    config = small_config(data, finetune=old.folder, model__pattern=second, **FROZEN)
+    before = old.model.state_dict()
+    after = train(config, tmp_path / "b", reporter=reporter).model.state_dict()
+    changed = [
+        k
+        for k, v in after.items()
+        if v.shape != before[k].shape or (v - before[k]).abs().max() > 1e-6
+    ]
+    assert len(changed) == 3
+    assert all("bias.tables" in key for key in changed)
+    assert any("3 fresh bias tables" in note for note in notes)
+
+
+def test_a_run_can_be_frozen_under_a_new_head(trained, tmp_path):
+    data = write_npz(tmp_path / "new.npz", classes=("x", "y"))
+    model = train(small_config(data, finetune=trained, freeze=True), tmp_path / "run").model
+    before = load(trained).state_dict()
+    changed = [key for key, value in model.state_dict().items() if not value.equal(before[key])]
+    assert changed == ["head.weight", "head.bias"]

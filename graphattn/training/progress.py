@@ -1,4 +1,4 @@
-"""Training progress: a bar on a terminal, plain lines anywhere else."""
+"""Training progress: a bar on a terminal, a counter in a notebook, plain lines anywhere else."""
 
 import sys
 import time
@@ -9,10 +9,15 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from graphattn.cli.console import printable, tell
-from graphattn.training import Reporter
+from graphattn.support.printing import printable
+from graphattn.training.reporter import Reporter
 
 SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_UPDATES = 0.5
+
+
+def _position(epoch: int, epochs: int, step: int, steps: int, loss: float) -> str:
+    return f"epoch {epoch}/{epochs}  step {step}/{steps}  loss {loss:.4f}"
 
 
 class Lines(Reporter):
@@ -22,12 +27,12 @@ class Lines(Reporter):
         self.last_line = time.monotonic()
 
     def note(self, text: str) -> None:
-        tell(text)
+        print(printable(text), file=sys.stderr, flush=True)
         self.last_line = time.monotonic()
 
     def step(self, epoch: int, epochs: int, step: int, steps: int, loss: float) -> None:
         if time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
-            self.note(f"epoch {epoch}/{epochs}  step {step}/{steps}  loss {loss:.4f}")
+            self.note(_position(epoch, epochs, step, steps, loss))
 
     def epoch(self, metrics: dict[str, Any], epochs: int, seconds: float) -> None:
         skipped = f"  skipped {metrics['skipped']}" if metrics["skipped"] else ""
@@ -36,6 +41,23 @@ class Lines(Reporter):
             f"val loss {metrics['val_loss']:.4f}  top-1 {metrics['val_top1']:.2f}%  "
             f"{seconds:.1f} s{skipped}"
         )
+
+
+class Cell(Lines):
+    """The same lines in a notebook's cell, and below them one that is rewritten in place."""
+
+    width = 0
+
+    def note(self, text: str) -> None:
+        self._rewrite(printable(text), "\n")
+
+    def step(self, epoch: int, epochs: int, step: int, steps: int, loss: float) -> None:
+        if time.monotonic() - self.last_line > SECONDS_BETWEEN_UPDATES:
+            self._rewrite(_position(epoch, epochs, step, steps, loss), "\r")
+
+    def _rewrite(self, line: str, end: str) -> None:
+        print(line.ljust(self.width), end=end, flush=True)  # a notebook paints stderr red
+        self.width, self.last_line = len(line) * (end == "\r"), time.monotonic()
 
 
 class Bar(Lines):
@@ -62,7 +84,10 @@ class Bar(Lines):
 
 @contextmanager
 def reporter() -> Iterator[Reporter]:
-    """The reporter that suits stderr."""
+    """The reporter that suits where the program runs."""
+    if "ipykernel" in sys.modules:
+        yield Cell()
+        return
     if not sys.stderr.isatty():
         yield Lines()
         return

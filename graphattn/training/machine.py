@@ -1,0 +1,88 @@
+"""Fitting a training to the machine: what it cannot do, what suits it, and torch's switches."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from graphattn.errors import InputError
+from graphattn.support.randomness import generators_kept
+from graphattn.training.config import Config
+from graphattn.training.world import World, cpu_threads, has_bfloat16, pick_device
+
+# The first torch with each on Apple's GPUs. For float16 it is the loss scaler that came late.
+ON_MPS_SINCE = {"bfloat16": "2.6", "float16": "2.8", "compile": "2.8"}
+
+STAYS_ON_CPU = (
+    "Using the CPU, as Apple's GPU has no fused attention kernels and this model is small; "
+    "--device mps overrides that."
+)
+
+
+def stays_on_cpu(config: Config) -> bool:
+    """Whether `auto` passes over Apple's GPU, because the model is a laptop preset."""
+    name = config.model.get("name", "" if config.finetune else "gha_nano")
+    small = name.lower().endswith("nano") and "/" not in name
+    return small and config.device == "auto" and pick_device("auto").type == "mps"
+
+
+def device_for(config: Config) -> str:
+    return "cpu" if stays_on_cpu(config) else config.device
+
+
+def check_machine(config: Config, world: World) -> None:
+    """Refuse settings that this machine cannot follow."""
+    device = world.device
+    if config.accumulate * world.size > config.batch_size:
+        raise InputError(
+            f"batch_size ({config.batch_size}) is the whole batch and cannot be cut into "
+            f"accumulate ({config.accumulate}) parts on each of {world.size} processes"
+        )
+    compilers = [os.environ.get("CXX", "g++"), "clang++", "cl"]
+    if config.compile and device.type == "cpu" and not any(map(shutil.which, compilers)):
+        raise InputError("compile = true needs a C++ compiler on a CPU, and none was found")
+    if device.type == "cuda" and config.precision == "bfloat16" and not has_bfloat16(device):
+        raise InputError(f"{device} has no bfloat16; use --set precision=float16")
+    for feature in (config.precision, "compile" if config.compile else ""):
+        if device.type == "mps" and torch.__version__ < (since := ON_MPS_SINCE.get(feature, "0")):
+            raise InputError(
+                f"{feature} on mps needs torch {since} or newer, got {torch.__version__}; "
+                "upgrade it, or use --device cpu"
+            )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA's error has a class, but those of MPS and the CPU have only their words."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
+
+@contextmanager
+def borrowed(config: Config, world: World) -> Iterator[None]:
+    """Set the process up for a training, then leave threads, switches and generators as found."""
+    with ExitStack() as undo:
+        undo.enter_context(cpu_threads(config.threads))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(generators_kept())
+        if world.device.type != "cpu":
+            module = getattr(torch, world.device.type)
+            undo.callback(module.set_rng_state, module.get_rng_state())
+        if config.tf32:
+            matmul = torch.backends.cuda.matmul
+            undo.callback(setattr, matmul, "allow_tf32", matmul.allow_tf32)
+            matmul.allow_tf32 = True
+        if config.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            undo.callback(
+                setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark
+            )
+            torch.use_deterministic_algorithms(True)
+            torch.backends.cudnn.benchmark = False
+        yield

@@ -1,0 +1,238 @@
+"""`ga.train` and `ga.save`, with the caller's own data and models."""
+
+import random
+import signal
+import sys
+import threading
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from samples import CLASSES, picture, results, write_picture
+from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import graphattn as ga
+from graphattn.data.torch_datasets import read_torch_datasets
+from graphattn.errors import InputError
+from graphattn.models.store import save
+from graphattn.training import Reporter, Stopped, evaluate, predict
+from graphattn.training.api import train
+
+QUICK = {"epochs": 2, "batch_size": 8, "device": "cpu", "reporter": Reporter()}
+MEAN, STD = torch.tensor([[0.5, 0.4, 0.3], [0.2, 0.25, 0.3]]).view(2, 3, 1, 1)
+
+
+def chw(pixels):
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+class Pictures(torch.utils.data.Dataset):
+    """The images of `write_npz`."""
+
+    classes = CLASSES
+
+    def __init__(self, form=Image.fromarray, count=24, first=0):
+        self.form, self.count, self.first = form, count, first
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.form(picture(index % 3, self.first + index)), index % 3
+
+
+def shaken(pixels):
+    """A transform that draws from all three generators."""
+    return np.roll(pixels, random.randrange(3) + np.random.randint(3) + int(torch.rand(()) * 3), 1)
+
+
+def net(outputs=3):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, outputs))
+
+
+class Interrupts(Reporter):
+    def step(self, epoch, epochs, step, steps, loss):
+        if (epoch, step) == (2, 1):
+            signal.raise_signal(signal.SIGINT)
+
+
+def test_a_pair_of_datasets_trains_as_the_same_file_does(trained, tmp_path):
+    outcome = train(
+        None, (Pictures(), Pictures(count=7, first=24)), tmp_path, backend="torch", **QUICK
+    )
+    assert results(outcome.folder) == results(trained)
+    assert (outcome.model.classes, len(outcome.history)) == (CLASSES, 2)
+    with pytest.raises(InputError, match=r"trained on a torch Dataset.*--data"):
+        evaluate(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.asarray,
+        chw,
+        lambda pixels: chw(pixels) / 255,
+        lambda pixels: chw(pixels).numpy() / 127.5 - 1,
+        lambda pixels: pixels.astype(np.int64),
+        lambda pixels: Image.fromarray(pixels).convert("RGBA"),
+    ],
+)
+def test_every_form_of_image_means_the_same_pixels(trained, tmp_path, form):
+    images = read_torch_datasets(Subset(Pictures(form), range(6)), None).splits["train"]
+    assert np.array_equal(images.items, [picture(row % 3, row) for row in range(6)])
+    read = ga.load(trained).read_image
+    assert torch.equal(read(form(picture(2))), read(write_picture(tmp_path / "a.png", 2)))
+
+
+def test_a_module_sees_normalised_tensors_as_the_dataset_gives_them(tmp_path):
+    def normalised(pixels):
+        pixels[0, :2] = [[0] * 3, [255] * 3]
+        return (chw(pixels) / 255 - MEAN) / STD
+
+    module, data = net(), Pictures(normalised)
+    outcome = train(module, data, tmp_path, **QUICK)
+    pixels = picture(1)
+    expected = normalised(pixels)[None]
+    torch.testing.assert_close(outcome.model.read_image(pixels), expected)
+
+
+def test_labels_may_be_names_or_tensors_and_images_any_size(tmp_path):
+    items = [(picture(n % 2, n, (10 + n, 12)), ["dog", "cat"][n % 2]) for n in range(8)]
+    outcome = train("pat_nano", items, tmp_path, img_size=8, backend="torch", **QUICK)
+    assert outcome.model.classes == ("cat", "dog")
+    tensors = TensorDataset(torch.rand(4, 5, 5), torch.tensor([[1], [0], [1], [0]]))
+    read = read_torch_datasets(tensors, ["b", "a"])
+    assert (read.classes, read.splits["train"].labels.tolist()) == (("b", "a"), [1, 0, 1, 0])
+
+
+def test_a_module_is_trained_in_place_and_the_process_left_as_it_was(tmp_path):
+    def state():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()
+        return (
+            handlers,
+            torch.get_num_threads(),
+            threading.active_count(),
+            repr(generators[:2]),
+            generators[2].tolist(),
+        )
+
+    module = net()
+    before = state()
+    with torch.no_grad():
+        outcome = train(module, Pictures(shaken), tmp_path, threads=3, **QUICK | {"epochs": 8})
+    assert state() == before
+    assert outcome.model is module
+    assert all(p.grad is None and not p._backward_hooks for p in module.parameters())
+    assert outcome.history[-1]["train_loss"] < outcome.history[0]["train_loss"]
+    torch.testing.assert_close(ga.load(tmp_path, model=net()).state_dict(), module.state_dict())
+    with pytest.raises(InputError, match=r"a Sequential of your own.*model=Sequential"):
+        ga.load(tmp_path)
+
+
+def test_random_transforms_differ_by_epoch_and_resume_to_the_same_bytes(tmp_path):
+    opened = []
+    data = Pictures(lambda pixels: opened.append(1) or shaken(pixels))
+    train(net(), data, tmp_path / "whole", workers=0, **QUICK)
+    first = len(opened)
+    with pytest.raises(Stopped):
+        train(net(), data, tmp_path / "run", resume=True, **QUICK | {"reporter": Interrupts()})
+    with pytest.raises(InputError, match="has none of the images that the run held out"):
+        train(net(), Pictures(first=1), resume=tmp_path / "run", reporter=Reporter())
+    train(net(), data, tmp_path / "run", resume=True, **QUICK)
+    assert results(tmp_path / "run") == results(tmp_path / "whole")
+    opened.clear()
+    train(net(), data, tmp_path / "short", workers=0, **QUICK | {"epochs": 1})
+    assert first - len(opened) == len(data)
+
+
+def test_the_same_call_with_flags_and_tables_resumes(data, tmp_path):
+    model = {"name": "PAT-nano", "drop_path": 0.1}
+    settings = {"pattern": "cross", "img_size": 8, "augment": {"flip": False}, "backend": "torch"}
+    first, again = (train(model, data, tmp_path, resume=True, **settings, **QUICK) for _ in "ab")
+    assert first.history == again.history
+    assert again.model.spec() == ga.load(tmp_path).spec() | {"drop_path": 0.1}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ga.create_model("pat_nano", num_classes=3, img_size=(12, 16), backend="torch"),
+        lambda: timm.create_model("test_resnet", num_classes=3),
+    ],
+)
+def test_a_known_module_makes_a_run_that_stands_alone(data, tmp_path, make):
+    outcome = train(make(), data, tmp_path, img_size=(12, 16), **QUICK)
+    assert evaluate(tmp_path).loss == pytest.approx(outcome.best["val_loss"], rel=1e-3)
+    inputs = outcome.model.read_image(picture(1))
+    torch.testing.assert_close(ga.load(tmp_path)(inputs), outcome.model(inputs), atol=1e-4, rtol=0)
+
+
+def test_a_notebook_shows_progress_in_place(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    monkeypatch.setattr("graphattn.training.progress.SECONDS_BETWEEN_UPDATES", 0)
+    train(net(), data, tmp_path, epochs=1, batch_size=8)
+    shown, errors = capsys.readouterr()
+    assert (shown.count("\r"), errors) == (3, "")
+    assert "top-1" in shown.split("\r")[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"model": net(5)}, r"3 classes.*\(1, 3\) logits.*\(1, 5\)"),
+        ({"model": nn.Linear}, "a name or an nn.Module"),
+        ({"pattern": "cross"}, "model.pattern cannot apply to a module"),
+        ({"epoch": 3}, "Did you mean 'epochs'"),
+        ({"grad_checkpointing": True}, "set_grad_checkpointing"),
+        ({"data": DataLoader(Pictures())}, "give its .dataset"),
+        ({"data": []}, "length above 0"),
+        ({"data": [picture(0)] * 3}, r"item 0 .* must be \(image, label\)"),
+        ({"data": [(picture(0), 0.5)] * 3}, "whole number or a name, got 0.5"),
+        ({"data": [("a.png", 0)] * 3}, "PIL image.*got str"),
+        ({"data": [(np.zeros((6, 6, 6)), 0)] * 3}, r"got shape \(6, 6, 6\)"),
+        ({"data": [(np.full((6, 6), np.nan), 0)] * 3}, "got nan"),
+        ({"classes": ["a", "b"]}, "label 2 is not among the 2 classes"),
+    ],
+)
+def test_mistakes_are_named_and_leave_no_folder(tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        train(
+            **{"model": net(), "data": Pictures(), "output": tmp_path / "run"} | arguments | QUICK
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_saved_model_loads_and_predicts(tmp_path):
+    model, file = (
+        ga.create_model("gha_nano", num_classes=3, backend="torch"),
+        tmp_path / "a" / "m.st",
+    )
+    save(model, file, classes=CLASSES, preprocessing={"mean": 0.5, "std": 0.25})
+    assert model.training
+    loaded = ga.load(file, backend="torch")
+    assert (loaded.preprocessing.size, loaded.preprocessing.std) == ((32, 32), (0.25,) * 3)
+    logits = model.eval()(loaded.read_image(picture(1)))
+    (prediction,), _ = predict(file, [write_picture(tmp_path / "a.png", 1)], backend="torch")
+    assert prediction.label == CLASSES[logits.argmax()]
+    save(loaded, tmp_path / "again.st")
+    assert (tmp_path / "again.st").read_bytes() == file.read_bytes()
+    with pytest.raises(InputError, match="3 outputs"):
+        save(model, file, classes=["a", "b", "b"])
+    with pytest.raises(InputError, match="std other than 0"):
+        save(model, file, preprocessing={"std": [1, 1]})
+
+
+def test_what_no_settings_rebuild_is_saved_as_weights_with_a_warning(tmp_path):
+    altered = timm.create_model("test_resnet", num_classes=3)
+    altered.act1 = nn.Tanh()
+    with pytest.warns(UserWarning, match="only your code can build this ResNet"):
+        save(altered, tmp_path / "m.st")
+    assert ga.load(tmp_path / "m.st", model=altered).classes == ("0", "1", "2")
+    with pytest.raises(InputError, match="does not state its input"):
+        save(net(), tmp_path / "m.st")
