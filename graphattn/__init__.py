@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphattn.backends.choices import record_paths
     from graphattn.graphs.builders import KNN, TopK, register_builder
     from graphattn.graphs.graph import Graph
     from graphattn.interop.convert import convert
@@ -11,7 +12,8 @@ if TYPE_CHECKING:
     from graphattn.models import create_model
     from graphattn.models.store import load
     from graphattn.operators import Operator, register_operator
-    from graphattn.operators.primitives import attention, softmax_sum, weighted_sum
+    from graphattn.operators.primitives import attention, edge_scores, softmax_sum, weighted_sum
+    from graphattn.tensors.caching import empty_cache
 
 __version__ = "0.1.0"
 
@@ -24,7 +26,10 @@ __all__ = [
     "attention",
     "convert",
     "create_model",
+    "edge_scores",
+    "empty_cache",
     "load",
+    "record_paths",
     "register_builder",
     "register_operator",
     "softmax_sum",
@@ -41,7 +46,10 @@ _HOMES = {
     "attention": "operators.primitives",
     "convert": "interop.convert",
     "create_model": "models",
+    "edge_scores": "operators.primitives",
+    "empty_cache": "tensors.caching",
     "load": "models.store",
+    "record_paths": "backends.choices",
     "register_builder": "graphs.builders",
     "register_operator": "operators",
     "softmax_sum": "operators.primitives",

@@ -23,7 +23,8 @@ def table_index(kernel: Kernel, border: tuple[str, ...], slides: Ints) -> Ints:
     low, _, step = _span(kernel, border)
     places = (slides[:, None, None] + sensor - update[:, None] - low) // step
     axes = tuple(np.moveaxis(places, -1, 0))
-    return np.asarray(np.ravel_multi_index(axes, table_shape(kernel, border)))
+    # On a finer grid of sensors a tile can slide further than the table reaches.
+    return np.asarray(np.ravel_multi_index(axes, table_shape(kernel, border), mode="clip"))
 
 
 def _span(kernel: Kernel, border: tuple[str, ...]) -> tuple[Ints, Ints, Ints]:

@@ -30,9 +30,14 @@ class Tiles:
     """`(tiles,)`: the row of `slides` that applies to each tile."""
 
 
-def tile(pattern: Pattern, grid: Cell) -> tuple[Tiles, ...]:
-    """One `Tiles` for each kernel. Time and memory grow linearly with the cells."""
+def tile(pattern: Pattern, grid: Cell, sensor_grid: Cell | None = None) -> tuple[Tiles, ...]:
+    """One `Tiles` for each kernel. Time and memory grow linearly with the cells.
+
+    The update cells tile `grid`. On another `sensor_grid`, a kernel's sensors keep their offsets
+    from its centre, and the centre moves to the place that lies under it.
+    """
     check_fits(pattern, grid)
+    sensor_grid = grid if sensor_grid is None else check_grid(sensor_grid, pattern.ndim)
     anchors = _anchor_ranges(pattern, grid)
     positions = np.stack(np.meshgrid(*anchors, indexing="ij"), axis=-1)
     classes = lattices.classes(positions, pattern.lattice)
@@ -42,7 +47,7 @@ def tile(pattern: Pattern, grid: Cell) -> tuple[Tiles, ...]:
     else:
         chosen = int(lattices.classes(np.array(pattern.offset), pattern.lattice))
     return tuple(
-        _place(kernel, positions[(classes == chosen) & (count > 0)], pattern, grid)
+        _place(kernel, positions[(classes == chosen) & (count > 0)], pattern, grid, sensor_grid)
         for kernel, count in zip(pattern.kernels, updated, strict=True)
     )
 
@@ -127,7 +132,11 @@ def _best_class(
     return int(np.lexsort(per_class)[0])
 
 
-def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, grid: Cell) -> Tiles:
+def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, update_grid: Cell, grid: Cell) -> Tiles:
+    update = coordinates(kernel.update)
+    updates = _numbers(update, anchors, pattern, update_grid)
+    centre = (update.min(0) + update.max(0)) // 2
+    anchors = (2 * (anchors + centre) + 1) * np.array(grid) // (2 * np.array(update_grid)) - centre
     slides, variant = np.zeros((1, pattern.ndim), np.int64), np.zeros(len(anchors), np.int64)
     if "slide" in pattern.border and len(anchors):
         moves = np.zeros_like(anchors)
@@ -140,7 +149,6 @@ def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, grid: Cell) -> Tiles
     sensor = coordinates(kernel.sensor)
     sensors = _numbers(sensor, anchors + slides[variant], pattern, grid)
     sensors[:, _repeated(sensor, pattern, grid)] = ABSENT
-    updates = _numbers(coordinates(kernel.update), anchors, pattern, grid)
     return Tiles(updates, sensors, slides, variant)
 
 

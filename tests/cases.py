@@ -8,8 +8,8 @@ import torch
 
 from graphattn.backends import dispatch
 from graphattn.backends.call import Call, Dot
-from graphattn.graphs.dgl_import import dgl_problem
-from graphattn.graphs.graph import Graph
+from graphattn.backends.dgl_import import dgl_problem
+from graphattn.graphs.graph import Graph, form_of
 from graphattn.patterns import Kernel, Pattern, Shape
 from graphattn.patterns.lattice import period
 
@@ -18,9 +18,16 @@ FUSED = ("numba", "triton")
 needs_dgl = pytest.mark.skipif(dgl_problem() is not None, reason=str(dgl_problem()))
 
 
+def call_of(graph, x, score=None):
+    """The call of a softmax on `graph`, by `dot` unless given another score."""
+    return Call(
+        form_of(graph), "softmax_sum", score or Dot(x, x, x.shape[-1] ** -0.5), x, x.shape[1]
+    )
+
+
 def skip_unless_available(backend, device="cpu"):
     x = torch.zeros(1, 1, 2, 16, device=device)
-    if reason := dispatch.BACKENDS[backend].refusal(Call(Graph.full(2), x, Dot(x, x, None))):
+    if reason := dispatch.refusal(call_of(Graph.full(2), x), backend):
         pytest.skip(f"{backend}: {reason}")
 
 
@@ -81,11 +88,11 @@ def ranked_apart(b, h, n, d, layout=0, device="cpu"):
     return q, k
 
 
-def results(compute, leaves, backend):
+def results(compute, leaves, backend, retain_graph=False):
     """The output and the gradient of each leaf, for a fixed random gradient of the output."""
     out = compute(backend)
     d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    gradients = torch.autograd.grad(out, leaves, d_out, allow_unused=True)
+    gradients = torch.autograd.grad(out, leaves, d_out, retain_graph, allow_unused=True)
     filled = [
         torch.zeros_like(x) if g is None else g for x, g in zip(leaves, gradients, strict=True)
     ]

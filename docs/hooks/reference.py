@@ -19,7 +19,6 @@ from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.report import Report
 
 MARKER = re.compile(r"^<!-- generated: (\w+) ?(.*) -->$", re.MULTILINE)
-END_OF_PUBLIC_MEMBERS = "# What follows is for back ends"
 
 
 def on_page_markdown(markdown, **_):
@@ -37,9 +36,10 @@ def api(package):
     for path, value in sorted(named.items(), key=lambda item: not inspect.isclass(item[1])):
         blocks.append(f"::: {path}")
         if inspect.isclass(value):
-            public = inspect.getsource(value).partition(END_OF_PUBLIC_MEMBERS)[0]
-            members = re.findall(r"^    def ([a-z]\w*)", public, re.MULTILINE)
-            members = [name for name in members if getattr(value, name).__doc__]
+            members = re.findall(r"^    def ([a-z]\w*)", inspect.getsource(value), re.MULTILINE)
+            members = [
+                name for name in members if getattr(value, name).__doc__ and name != "unweighted"
+            ]
             made_by_user = value not in (graphattn.Graph, Report)
             blocks[-1] += (
                 f"\n    options:\n      members: [{', '.join(members)}]"

@@ -1,60 +1,197 @@
 """One checked call of a primitive, as a back end receives it.
 
-A back end is a module with two functions: `refusal(call)` returns why it cannot run the call, or
-None, and `run(call)` returns `(batch, heads, nodes, head_dim)` in any floating-point dtype.
-Autocast is off inside `run`, and sums are taken in float32 or better.
+Features are `(batch, heads, nodes, dim)`. Those of the sensors may have fewer heads than the call,
+each serving a group. Values on edges are `(batch or 1, heads or 1, edges)`.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import widened
-from graphattn.graphs.tiles import Biases
+from graphattn.forms.base import Biases, Form
+from graphattn.tensors.heads import with_heads
+from graphattn.tensors.precision import wide
 
 NEGATIVE_SLOPE = 0.2
 
+Change = Callable[[Tensor], Tensor]
+
+
+class Changes(NamedTuple):
+    """What to do to each kind of tensor that a score holds."""
+
+    update: Change
+    sensor: Change
+    edges: Change
+    table: Change
+
 
 class Dot(NamedTuple):
-    """Scores `qᵢ·kⱼ/√d + bias`. They ignore the edges' weights."""
+    """Scores `qᵢ·kⱼ·scale`, plus either bias. They ignore the edges' weights."""
 
     q: Tensor
     k: Tensor
-    biases: Biases | None
+    scale: float
+    tables: Biases | None = None
+    edge_bias: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        return "dot"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.edge_bias
+
+    def changed(self, by: Changes) -> Dot:
+        tables = None
+        if self.tables is not None:
+            tables = tuple([_unless_none(by.table, table) for table in self.tables])
+        edge_bias = _unless_none(by.edges, self.edge_bias)
+        return Dot(by.update(self.q), by.sensor(self.k), self.scale, tables, edge_bias)
 
 
 class Additive(NamedTuple):
-    """Scores `log wᵢⱼ + LeakyReLU(updateᵢ + sensorⱼ)`; both terms are `(batch, heads, nodes)`."""
+    """Scores `log wᵢⱼ + LeakyReLU(updateᵢ + sensorⱼ) + edge_bias`, from `(batch, heads, nodes)`."""
 
     update: Tensor
     sensor: Tensor
+    edge_bias: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        return "additive"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.edge_bias
+
+    def changed(self, by: Changes) -> Additive:
+        edge_bias = _unless_none(by.edges, self.edge_bias)
+        return Additive(by.update(self.update), by.sensor(self.sensor), edge_bias)
+
+
+class Given(NamedTuple):
+    """A user's scores or weights, one for each edge. They replace the edges' own weights."""
+
+    values: Tensor
+
+    @property
+    def kind(self) -> str:
+        return "given"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.values
+
+    def changed(self, by: Changes) -> Given:
+        return Given(by.edges(self.values))
+
+
+class Own(NamedTuple):
+    """The edges' own weights, or 1."""
+
+    on_edges: None = None
+
+    @property
+    def kind(self) -> str:
+        return "own"
+
+    def changed(self, by: Changes) -> Own:
+        return self
+
+
+Score = Dot | Additive | Given | Own
+
+
+class Dropout(NamedTuple):
+    """Which edges are dropped, as a rule that every back end and both passes can evaluate.
+
+    Each node draws an odd 32-bit key, and an edge survives if the wrapping product of its two keys
+    reaches `threshold`. So nothing is drawn or stored for each edge.
+    """
+
+    rate: float
+    threshold: int
+    update_keys: Tensor
+    """int32 `(batch, heads, updates)`."""
+    sensor_keys: Tensor
+    """int32 `(sensors,)`."""
+
+    def applied(self, alpha: Tensor, update_keys: Tensor, sensor_keys: Tensor) -> Tensor:
+        """`alpha` after dropout, given the keys at the two ends of each of its entries."""
+        return torch.where(update_keys * sensor_keys >= self.threshold, alpha / (1 - self.rate), 0)
+
+
+def draw_dropout(rate: float, updates: tuple[int, ...], sensors: int, like: Tensor) -> Dropout:
+    """`updates` is `(batch, heads, updates)`."""
+    threshold = min(int(rate * 2**32), 2**32 - 1) - 2**31
+    return Dropout(rate, threshold, draw_keys(updates, like), draw_keys((sensors,), like))
+
+
+def draw_keys(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=like.device) | 1
 
 
 class Call(NamedTuple):
-    graph: Graph
+    """`softmax_sum` and `weighted_sum` give `(batch, heads, updates, dim)`, `scores` gives
+    `(batch, heads, edges)`, and `degrees` gives `(…, updates + sensors)`: in, and then out.
+    """
+
+    form: Form
+    primitive: str
+    score: Score
     v: Tensor
-    scores: Dot | Additive | None
-    """What a softmax-weighted sum ranks by; None for a plain weighted sum."""
+    """The values. A primitive that has none gives a stand-in, for the batch, device and dtype."""
+    heads: int
     self_loops: bool = True
-    """Whether a plain weighted sum counts the edge from a node to itself."""
-    dropout: float = 0.0
+    """Whether a weighted sum counts the edge from a node to itself."""
+    dropout: Dropout | None = None
+    forced: bool = False
+    """Whether the back end was named, so that no other may stand in for a second derivative."""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What a back end's table is looked up by."""
+        return self.form.kind, self.primitive, self.score.kind
+
+
+def ungrouped(call: Call) -> Call:
+    """`call` with all its heads in every tensor of features."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        return with_heads(tensor, call.heads)
+
+    score = call.score.changed(Changes(whole, whole, unchanged, unchanged))
+    return call._replace(score=score, v=whole(call.v))
 
 
 def prepared(call: Call) -> Call:
-    """`call` in float32 or better, with zeros at padded nodes so that what they hold is unseen."""
-    mask, dtype = call.graph.mask, widened(call.v).dtype
+    """`call` in float32 or better and with all heads. Padding holds zeros, so it is unseen."""
+    dtype = wide(call.v.dtype)
 
-    def clean(tensor: Tensor) -> Tensor:
+    def clean(tensor: Tensor, mask: Tensor | None) -> Tensor:
+        tensor = with_heads(tensor.to(dtype), call.heads)
         if mask is None:
-            return tensor.to(dtype)
-        padding = ~mask[:, None, :, None] if tensor.ndim == 4 else ~mask[:, None]
-        return tensor.to(dtype).masked_fill(padding, 0)
+            return tensor
+        return torch.where(mask[:, None, :, None] if tensor.ndim == 4 else mask[:, None], tensor, 0)
 
-    scores = call.scores
-    if isinstance(scores, Dot):
-        biases = scores.biases and tuple(b if b is None else b.to(dtype) for b in scores.biases)
-        scores = Dot(clean(scores.q), clean(scores.k), biases)
-    elif scores is not None:
-        scores = Additive(clean(scores.update), clean(scores.sensor))
-    return Call(call.graph, clean(call.v), scores, call.self_loops, call.dropout)
+    changes = Changes(
+        update=lambda x: clean(x, call.form.update_mask),
+        sensor=lambda x: clean(x, call.form.sensor_mask),
+        edges=lambda x: x.to(dtype),
+        table=lambda x: x.to(dtype),
+    )
+    return call._replace(score=call.score.changed(changes), v=changes.sensor(call.v))
+
+
+def _unless_none(change: Change, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else change(tensor)
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,7 +1,7 @@
 """DGL's message passing on edge lists, on a CPU or CUDA.
 
 A graph shared by the batch becomes one sensor → update bipartite graph whose features carry the
-batch and the heads. Per-sample graphs become one batched graph with a part a sample and head.
+batch and the heads. Per-sample graphs become one such graph with a part for each sample and head.
 """
 
 import functools
@@ -12,21 +12,34 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
-from graphattn.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, prepared
-from graphattn.backends.torch.edges import edge_terms, plain_coefficients
-from graphattn.graphs.caching import planned
-from graphattn.graphs.dgl_import import dgl_problem, import_dgl
-from graphattn.graphs.edges import EdgeGraph
-from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import log_weights
-from graphattn.graphs.tiles import TileGraph, tile_graph
+from graphattn.backends.call import NEGATIVE_SLOPE, Call, prepared
+from graphattn.backends.dgl_import import dgl_problem, import_dgl
+from graphattn.backends.table import Path, Table, never, per_sample, shared
+from graphattn.backends.torch.edges import dropped, edge_terms, on_live_edges, plain_coefficients
+from graphattn.forms.edges import Edges
+from graphattn.forms.tiles import Tiles
+from graphattn.tensors.private import is_transformed
+from graphattn.tensors.softmax import log_weights
+from graphattn.tensors.tracing import is_tracing
+
+Change = Callable[[Tensor], Tensor]
+
+
+def paths() -> Table:
+    return _PATHS
 
 
 def refusal(call: Call) -> str | None:
-    if torch.compiler.is_compiling() or type(call.v) not in (Tensor, torch.nn.Parameter):
-        return "DGL cannot be traced by torch.compile or torch.export"
+    return None  # each path asks `_problem`, so that `auto` imports DGL only where it pays off
+
+
+def _problem(call: Call) -> str | None:
+    if torch.compiler.is_compiling() or is_tracing() or type(call.v) not in (Tensor, nn.Parameter):
+        return "DGL cannot be traced by torch.compile, torch.export or torch.jit"
+    if is_transformed():
+        return "DGL does not support forward-mode derivatives or torch.func transforms"
     if call.v.device.type not in ("cpu", "cuda"):
         return f"DGL runs on the CPU and on CUDA, got {call.v.device}"
     if problem := dgl_problem():
@@ -52,91 +65,135 @@ def has_cuda() -> bool:
     return True
 
 
-def run(call: Call) -> Tensor:
-    call = prepared(call)
-    return _per_sample(call) if call.graph.per_sample else _shared(call)
+def _on_tiles(call: Call) -> Tensor:
+    assert isinstance(call.form, Tiles)
+    return _shared(prepared(call), call.form.as_edges(call.v.device))
 
 
-def _shared(call: Call) -> Tensor:
-    batch, heads = call.v.shape[:2]
-    terms = plain_coefficients(call) if call.scores is None else edge_terms(call)
-    if terms is not None:
-        terms = rearrange(terms.expand(batch, heads, -1), "b h e -> e (b h) 1")
-    out = _pass_messages(
-        call,
-        _bipartite(call.graph, call.v.device),
-        terms,
-        lambda x: rearrange(x, "b h n d -> n (b h) d"),
+def _on_edges(call: Call) -> Tensor:
+    assert isinstance(call.form, Edges)
+    return _shared(prepared(call), call.form)
+
+
+def _shared(call: Call, form: Edges) -> Tensor:
+    (batch, heads), device = call.v.shape[:2], call.v.device
+    graph = form.edges.plans.get(
+        ("dgl", device), lambda: _bipartite(*form.edge_list(device), form.sensors, form.updates)
     )
-    return rearrange(out, "n (b h) d -> b h n d", b=batch)
+
+    def as_nodes(x: Tensor) -> Tensor:
+        return rearrange(x, "b h n d -> n (b h) d").contiguous()
+
+    def as_edges(x: Tensor) -> Tensor:
+        return rearrange(x.expand(batch, heads, -1), "b h e -> e (b h) 1")
+
+    if call.primitive == "scores":
+        scores = rearrange(_of_nodes(call, graph, as_nodes), "e (b h) 1 -> b h e", b=batch)
+        return on_live_edges(call, scores, 0)
+    terms = plain_coefficients(call) if call.primitive == "weighted_sum" else edge_terms(call)
+    alpha = _coefficients(call, graph, None if terms is None else as_edges(terms), as_nodes)
+    if alpha is not None and call.dropout is not None:
+        alpha = as_edges(dropped(call, rearrange(alpha, "e (b h) 1 -> b h e", b=batch)))
+    return rearrange(_sum(graph, as_nodes(call.v), alpha), "n (b h) d -> b h n d", b=batch)
 
 
 def _per_sample(call: Call) -> Tensor:
-    batch, heads, nodes = call.v.shape[:3]
-    exists, weights = call.graph.dense(call.v.device)
+    call = prepared(call)
+    (batch, heads, sensors), updates = call.v.shape[:3], call.form.updates
+    exists, weights = call.form.matrices(call.v.device)
     if not call.self_loops:
-        exists = exists & ~torch.eye(nodes, dtype=torch.bool, device=exists.device)
-    exists = exists.expand(batch, heads, nodes, nodes)
+        exists = exists & ~torch.eye(updates, dtype=torch.bool, device=exists.device)
+    exists = exists.expand(batch, heads, updates, sensors)
     part, update, sensor = exists.flatten(0, 1).nonzero(as_tuple=True)
-    graph = import_dgl().graph(
-        (part * nodes + sensor, part * nodes + update), num_nodes=batch * heads * nodes
-    )
-    graph.set_batch_num_nodes(part.new_full((batch * heads,), nodes))
-    graph.set_batch_num_edges(exists.sum((-2, -1)).flatten())
+    parts, update = batch * heads, part * updates + update
+    graph = _bipartite(part * sensors + sensor, update, parts * sensors, parts * updates)
+
+    def as_nodes(x: Tensor) -> Tensor:
+        return rearrange(x, "b h n d -> (b h n) 1 d").contiguous()
+
     terms = None
-    if weights is not None and not isinstance(call.scores, Dot):
+    if weights is not None and call.score.kind != "dot":
         terms = weights.to(call.v.dtype).expand_as(exists)[exists][:, None, None]
-        terms = terms if call.scores is None else log_weights(terms)
-    out = _pass_messages(call, graph, terms, lambda x: rearrange(x, "b h n d -> (b h n) 1 d"))
+        terms = terms if call.primitive == "weighted_sum" else log_weights(terms)
+    alpha = _coefficients(call, graph, terms, as_nodes)
+    if alpha is not None and (dropout := call.dropout) is not None:
+        keys = dropout.update_keys.flatten()[update], dropout.sensor_keys[sensor]
+        alpha = dropout.applied(alpha.flatten(), *keys)[:, None, None]
+    out = _sum(graph, as_nodes(call.v), alpha)
     return rearrange(out, "(b h n) 1 d -> b h n d", b=batch, h=heads)
 
 
-def _pass_messages(
-    call: Call, graph: Any, terms: Tensor | None, as_nodes: Callable[[Tensor], Tensor]
-) -> Tensor:
+def _coefficients(call: Call, graph: Any, terms: Tensor | None, as_nodes: Change) -> Tensor | None:
     """`terms` are the weights of a plain sum, or else what to add to each edge's score."""
-    ops, scores, alpha = import_dgl().ops, call.scores, terms
+    if call.primitive == "weighted_sum":
+        return terms
+    logits = _of_nodes(call, graph, as_nodes)
+    if terms is None:
+        return _softmax(graph, logits)
+    dead = terms == -math.inf  # DGL gives NaN to a node whose scores are all −∞
+    alpha = _softmax(graph, torch.where(dead, _dead_scores(graph, dead), logits + terms))
+    return alpha.masked_fill(dead, 0)
 
-    def features(x: Tensor) -> Tensor:
-        return as_nodes(x if x.ndim == 4 else x[..., None]).contiguous()
 
-    if isinstance(scores, Dot):
-        q = scores.q / math.sqrt(scores.q.shape[-1])
-        alpha = _softmax(graph, ops.u_dot_v(graph, features(scores.k), features(q)), terms)
-    elif isinstance(scores, Additive):
-        sums = ops.u_add_v(graph, features(scores.sensor), features(scores.update))
-        alpha = _softmax(graph, F.leaky_relu(sums, NEGATIVE_SLOPE), terms)
-    if alpha is None:
-        out: Tensor = ops.copy_u_sum(graph, features(call.v))
-    else:
-        out = ops.u_mul_e_sum(graph, features(call.v), F.dropout(alpha, call.dropout).contiguous())
+def _dead_scores(graph: Any, dead: Tensor) -> Tensor:
+    """−∞, but 0 on the edges into a node that has only dead ones."""
+    alive = import_dgl().ops.copy_e_sum(graph, (~dead).float().contiguous()) > 0
+    return torch.where(alive[graph.edges()[1]], -math.inf, 0)
+
+
+def _of_nodes(call: Call, graph: Any, as_nodes: Change) -> Tensor:
+    """The part of the scores that comes from the nodes at the two ends."""
+    ops = import_dgl().ops
+    score: Any = call.score
+    if score.kind == "dot":
+        products: Tensor = ops.u_dot_v(graph, as_nodes(score.k), as_nodes(score.q * score.scale))
+        return products
+    if score.kind == "additive":
+        ends = as_nodes(score.sensor[..., None]), as_nodes(score.update[..., None])
+        return F.leaky_relu(ops.u_add_v(graph, *ends), NEGATIVE_SLOPE)
+    return call.v.new_zeros(())
+
+
+def _sum(graph: Any, v: Tensor, alpha: Tensor | None) -> Tensor:
+    ops = import_dgl().ops
+    out: Tensor = (
+        ops.copy_u_sum(graph, v) if alpha is None else ops.u_mul_e_sum(graph, v, alpha.contiguous())
+    )
     return out
 
 
-def _softmax(graph: Any, logits: Tensor, terms: Tensor | None) -> Tensor:
-    softmax: Callable[[Any, Tensor], Tensor] = import_dgl().ops.edge_softmax
-    if terms is None:
-        return softmax(graph, logits)
-    dead = terms == -math.inf  # DGL gives NaN to a node whose scores are all −∞
-    logits = (logits + terms).masked_fill(dead, torch.finfo(logits.dtype).min / 2)
-    return softmax(graph, logits.contiguous()).masked_fill(dead, 0)
+class _Softmax(torch.autograd.Function):
+    """DGL's softmax over the edges into each node. Its own backward has no true derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, graph: Any, logits: Tensor) -> Tensor:
+        alpha: Tensor = import_dgl().ops.edge_softmax(graph, logits.contiguous())
+        ctx.graph = graph
+        ctx.save_for_backward(alpha)
+        return alpha
+
+    @staticmethod
+    def backward(ctx: Any, d_alpha: Tensor) -> tuple[None, Tensor]:
+        (alpha,) = ctx.saved_tensors
+        weighted = (alpha * d_alpha).contiguous()
+        mean = import_dgl().ops.copy_e_sum(ctx.graph, weighted)
+        return None, weighted - alpha * mean.index_select(0, ctx.graph.edges()[1])
 
 
-def _bipartite(graph: Graph, device: torch.device) -> Any:
-    if isinstance(graph, TileGraph):
-        return _of_tiles(graph.pattern, graph.grid, graph.global_tokens, device)
-    assert isinstance(graph, EdgeGraph)
-    if ("dgl", device) not in graph.copies:
-        graph.copies["dgl", device] = _of_edges(graph, device)
-    return graph.copies["dgl", device]
+def _softmax(graph: Any, logits: Tensor) -> Tensor:
+    alpha: Tensor = _Softmax.apply(graph, logits)
+    return alpha
 
 
-@planned
-def _of_tiles(pattern: str, grid: tuple[int, ...], global_tokens: int, device: torch.device) -> Any:
-    return _of_edges(tile_graph(pattern, grid, global_tokens), device)
+def _bipartite(sensor: Tensor, update: Tensor, sensors: int, updates: int) -> Any:
+    edges = {("sensor", "informs", "update"): (sensor.clone(), update.clone())}
+    return import_dgl().heterograph(edges, {"sensor": sensors, "update": updates})
 
 
-def _of_edges(graph: Graph, device: torch.device) -> Any:
-    edges = tuple(nodes.clone() for nodes in graph.edge_list(device))
-    counts = {"sensor": graph.nodes, "update": graph.nodes}
-    return import_dgl().heterograph({("sensor", "informs", "update"): edges}, counts)
+_PATHS = {
+    **shared("edges", Path(_on_edges, _problem)),
+    **shared("tiles", Path(_on_tiles, _problem, never)),
+    **per_sample("dense", Path(_per_sample, _problem, never)),
+    **per_sample("ranked", Path(_per_sample, _problem, never)),
+    **per_sample("chosen", Path(_per_sample, _problem, never)),
+}

@@ -1,17 +1,19 @@
-"""Choosing the back end for a call."""
+"""Choosing the path for a call, and running it."""
 
-import logging
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from graphattn.backends import dgl, numba, reference, triton
+from graphattn.backends import by_head, choices, dgl, numba, reference, triton
 from graphattn.backends import torch as plain_torch
-from graphattn.backends.call import Call
+from graphattn.backends.call import Call, Own
+from graphattn.backends.table import Path
 from graphattn.errors import InputError, check_choice
-from graphattn.graphs.edges import EdgeGraph
-from graphattn.graphs.numerics import no_autocast
+from graphattn.forms.base import Form
+from graphattn.tensors.precision import no_autocast
+from graphattn.tensors.private import watched
+from graphattn.tensors.tracing import is_eager
 
 BACKENDS: dict[str, ModuleType] = {
     "reference": reference,
@@ -20,8 +22,11 @@ BACKENDS: dict[str, ModuleType] = {
     "numba": numba,
     "triton": triton,
 }
+FUSED = {"cpu": "numba", "cuda": "triton"}
+"""The back end that `auto` tries first on each kind of device. Then come DGL and torch."""
 
-_log = logging.getLogger("graphattn")
+LARGE = 2**20
+"""From so many values on, `auto` says once that a call is not fused."""
 
 
 def check_backend(name: str) -> None:
@@ -29,34 +34,75 @@ def check_backend(name: str) -> None:
 
 
 def run(call: Call, backend: str) -> Tensor:
+    if call.form.parts:
+        return by_head.joined(call, [run(part, backend) for part in by_head.split(call)])
+    call = call._replace(form=call.form.evaluated(), forced=backend != "auto")
     name = choose(call, backend)
     if call.v.shape[0] == 0:  # no kernel has anything to do; torch links the empty gradients
         name = "torch"
     with no_autocast(call.v.device):
-        out: Tensor = BACKENDS[name].run(call)
-    return out.to(call.v.dtype)
+        return _path(call, name).run(call).to(call.v.dtype)
+
+
+def degrees(
+    form: Form, backend: str, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """`form.degrees`, by a fused path where the back end has one."""
+    if form.parts:
+        return by_head.degrees([degrees(part, backend, device, dtype) for part in form.parts])
+    form, name = form.evaluated(), FUSED.get(device.type) if backend == "auto" else backend
+    if not form.shared and name in FUSED.values():
+        batch, heads = form.planes()
+        nothing = torch.empty(batch, heads, form.sensors, 0, device=device, dtype=dtype)
+        call = Call(form, "degrees", Own(), nothing, heads, forced=backend != "auto")
+        if batch and not watched() and not refusal(call, str(name)):
+            both = _path(call, str(name)).run(call).to(dtype)
+            return both[..., : form.updates], both[..., form.updates :]
+    return form.degrees(device, dtype)
 
 
 def choose(call: Call, backend: str) -> str:
     """`backend` if it can run the call; for `auto`, the fastest that can."""
     check_backend(backend)
-    if backend != "auto":
-        if reason := BACKENDS[backend].refusal(call):
-            raise InputError(f"the {backend!r} back end cannot run this call: {reason}")
-        return backend
-    for name in _faster_than_torch(call):
-        if not (reason := BACKENDS[name].refusal(call)):
+    passed_over: dict[str, str] = {}
+    if backend == "auto":
+        backend = _fastest(call, passed_over)
+    elif reason := refusal(call, backend):
+        raise InputError(f"the {backend!r} back end cannot run this call: {reason}")
+    if not torch.compiler.is_compiling():
+        slow = bool(passed_over) and is_eager(call.v) and call.v.numel() >= LARGE
+        slow = slow and not plain_torch.is_ordinary(call)
+        choices.note(choices.Choice(backend, "/".join(call.key), passed_over), slow)
+    return backend
+
+
+def refusal(call: Call, backend: str) -> str | None:
+    """Why `backend` cannot run `call`, or None."""
+    return _lack(call, backend) or _path(call, backend).refusal(call)
+
+
+def _fastest(call: Call, passed_over: dict[str, str]) -> str:
+    if call.v.device.type not in FUSED or watched():  # a FLOP counter cannot see into a kernel
+        return "torch"
+    for name in (FUSED[call.v.device.type], "dgl"):
+        reason = _lack(call, name)
+        if not reason and not _path(call, name).pays_off(call):
+            continue
+        if not (reason := reason or _path(call, name).refusal(call)):
             return name
-        if not torch.compiler.is_compiling():
-            _log.debug("auto passes over %s: %s", name, reason)
+        passed_over[name] = reason
     return "torch"
 
 
-def _faster_than_torch(call: Call) -> tuple[str, ...]:
-    if isinstance(call.graph, EdgeGraph):
-        return ("dgl",)
-    if call.v.device.type == "cpu" and numba.pays_off(call):
-        return ("numba",)
-    if call.v.is_cuda and triton.pays_off(call):
-        return ("triton",)
-    return ()
+def _lack(call: Call, backend: str) -> str | None:
+    """Why `backend` has no path for `call`, or None."""
+    reason: str | None = BACKENDS[backend].refusal(call)
+    if not reason and call.key not in BACKENDS[backend].paths():
+        form, primitive, score = call.key
+        return f"it has no path for {primitive} with the score {score!r} on the form {form!r}"
+    return reason
+
+
+def _path(call: Call, backend: str) -> Path:
+    path: Path = BACKENDS[backend].paths()[call.key]
+    return path

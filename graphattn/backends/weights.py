@@ -1,25 +1,30 @@
 """The weights that a call puts on its edges, for looking at. Fused kernels never store them."""
 
-from graphattn.backends import reference
+import torch
+
+from graphattn.backends import by_head, reference
 from graphattn.backends.call import Call, prepared
 from graphattn.backends.torch import edges
-from graphattn.graphs.edges import EdgeGraph
-from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import no_autocast
-from graphattn.graphs.samples import DenseGraph
+from graphattn.forms.base import Form
+from graphattn.forms.dense import Dense
+from graphattn.forms.edges import listed
+from graphattn.forms.heads import PerHead
+from graphattn.tensors.precision import no_autocast
 
 
-def weighted_graph(call: Call) -> Graph:
+def weighted_form(call: Call) -> Form:
     """The call's graph, weighted for each sample and head by its coefficients before dropout."""
-    call, graph, device = prepared(call), call.graph, call.v.device
-    batch, heads = call.v.shape[:2]
+    form, device, batch = call.form.evaluated(), call.v.device, call.v.shape[0]
+    sides = form.sides() | {"sensor_mask": None, "update_mask": None}
+    if form.parts:
+        return PerHead(**sides, forms=tuple([weighted_form(own) for own in by_head.split(call)]))
+    call = prepared(call._replace(form=form))
     with no_autocast(device):
-        if graph.per_sample:
-            dense = graph.dense(device)
-            matrix = reference.coefficients(call, dense).expand(batch, heads, -1, -1)
-            return DenseGraph(
-                nodes=graph.nodes, exists=dense.exists.expand_as(matrix), values=matrix
-            )
-        sensor, update = graph.edge_list(device)
-        values = edges.coefficients(call).expand(batch, heads, -1)
-        return EdgeGraph(nodes=graph.nodes, sensor=sensor, update=update, values=values)
+        if form.shared:
+            values = edges.coefficients(call).expand(batch, call.heads, -1)
+            return listed(form, *form.edge_list(device), values)
+        matrices = form.matrices(device)
+        matrix = reference.coefficients(call, matrices).expand(batch, call.heads, -1, -1)
+        return Dense(
+            **sides, exists=torch.broadcast_to(matrices.exists, matrix.shape), values=matrix
+        )

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from graphattn.graphs import tables
-from graphattn.graphs.tiles import TileGraph
+from graphattn.forms import tables
+from graphattn.forms.tiles import Tiles
 from graphattn.patterns import Pattern, Shape, neighbourhood
 from graphattn.patterns.shape import coordinates
 from graphattn.patterns.tiling import sensor_steps
@@ -28,7 +28,7 @@ _MOST_DENSE_NODES = 2**14
 _MOST_SHIFTS = 32
 
 
-def peers(pattern: Pattern, graph: TileGraph, device: torch.device) -> dict[str, Attend]:
+def peers(pattern: Pattern, graph: Tiles, device: torch.device) -> dict[str, Attend]:
     """The peers that suit `pattern`."""
     kernel = pattern.kernels[0]
     single = len(pattern.kernels) == 1
@@ -44,7 +44,7 @@ def peers(pattern: Pattern, graph: TileGraph, device: torch.device) -> dict[str,
     clipped = set(pattern.border) == {"clip"}
     if single and clipped and len(kernel.update) == 1 and len(kernel.sensor) <= _MOST_SHIFTS:
         found["shifted slices"] = _shifts(pattern, graph, device)
-    if device.type == "cuda" and graph.nodes <= _MOST_DENSE_NODES:
+    if device.type == "cuda" and graph.updates <= _MOST_DENSE_NODES:
         found["FlexAttention, compiled"] = flex(graph, device)
     side = math.isqrt(len(kernel.sensor))
     if device.type == "cuda" and pattern == neighbourhood(side, int(sensor_steps(kernel)[0])):
@@ -75,7 +75,7 @@ def _on_tables(
     return attend
 
 
-def _gathered(graph: TileGraph, device: torch.device, core: Core) -> Attend:
+def _gathered(graph: Tiles, device: torch.device, core: Core) -> Attend:
     (group,) = graph.groups(device)
     absent = torch.where(group.sensor < 0, -math.inf, 0)[:, None]
 
@@ -87,9 +87,9 @@ def _gathered(graph: TileGraph, device: torch.device, core: Core) -> Attend:
     return _on_tables(group.update, group.sensor, mask_of, core)
 
 
-def _places(graph: TileGraph) -> tuple[Tensor, Tensor, Tensor]:
+def _places(graph: Tiles) -> tuple[Tensor, Tensor, Tensor]:
     """Each edge's sensor, update and place in the flattened bias."""
-    sensor, update, place = tables.edge_table(graph.pattern, graph.grid, 0, torch.device("cpu"))
+    sensor, update, place, _ = tables.edge_table(graph.layout, torch.device("cpu"))
     start = flat_start = 0
     flat = place.clone()
     for shape in graph.kernel_shapes():
@@ -112,15 +112,15 @@ def _looked_up(places: Tensor) -> Callable[[Tensor | None, Tensor], Tensor]:
     return mask_of
 
 
-def _blocks(pattern: Pattern, graph: TileGraph, device: torch.device, core: Core) -> Attend:
+def _blocks(pattern: Pattern, graph: Tiles, device: torch.device, core: Core) -> Attend:
     """Small kernels grouped into blocks of about 16 cells that share the union of their sensors."""
     cells = np.indices(graph.grid).reshape(pattern.ndim, -1).T
     step, side = sensor_steps(pattern.kernels[0]), round(16 ** (1 / pattern.ndim))
     keys = np.hstack([cells % step, cells // (step * side)])
     block = torch.from_numpy(np.unique(keys, axis=0, return_inverse=True)[1].ravel())
     sensor, update, place = _places(graph)
-    update_table, row = _table(block, torch.arange(graph.nodes), graph.nodes)
-    sensor_table, column = _table(block[update], sensor, graph.nodes)
+    update_table, row = _table(block, torch.arange(graph.updates), graph.updates)
+    sensor_table, column = _table(block[update], sensor, graph.updates)
     places = torch.zeros(*update_table.shape, sensor_table.shape[1], dtype=torch.long)
     places[..., 0] = (update_table < 0).long()  # a spare row must hear something
     places[block[update], row[update], column] = place
@@ -145,7 +145,7 @@ def _is_window(pattern: Pattern, grid: tuple[int, ...]) -> bool:
     return boxes and set(pattern.border) == {"clip"} and not any(size % side for size in grid)
 
 
-def _windows(pattern: Pattern, graph: TileGraph, device: torch.device, core: Core) -> Attend:
+def _windows(pattern: Pattern, graph: Tiles, device: torch.device, core: Core) -> Attend:
     side, shift = pattern.lattice[0][0], pattern.offset or (0, 0)
     rows, columns = (size // side for size in graph.grid)
     sizes = {"y": rows, "r": side, "x": columns, "c": side}
@@ -170,7 +170,7 @@ def _windows(pattern: Pattern, graph: TileGraph, device: torch.device, core: Cor
     return attend
 
 
-def _shifts(pattern: Pattern, graph: TileGraph, device: torch.device) -> Attend:
+def _shifts(pattern: Pattern, graph: Tiles, device: torch.device) -> Attend:
     offsets = coordinates(pattern.kernels[0].sensor)
     reach = int(np.abs(offsets).max())
     views = [
@@ -198,9 +198,9 @@ def _shifts(pattern: Pattern, graph: TileGraph, device: torch.device) -> Attend:
     return attend
 
 
-def flex(graph: TileGraph, device: torch.device) -> Attend:
+def flex(graph: Tiles, device: torch.device) -> Attend:
     sensor, update, place = _places(graph)
-    side = -(-graph.nodes // 128) * 128  # its kernels look up whole blocks
+    side = -(-graph.updates // 128) * 128  # its kernels look up whole blocks
     places = torch.zeros(side, side, dtype=torch.int32)
     places[update, sensor] = place.int()
     places = places.to(device)
@@ -209,7 +209,7 @@ def flex(graph: TileGraph, device: torch.device) -> Attend:
     def plan() -> tuple[Callable[..., Tensor], object]:
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-        nodes = graph.nodes
+        nodes = graph.updates
         mask = create_block_mask(
             lambda b, h, i, j: places[i, j] > 0, None, None, nodes, nodes, device
         )
@@ -225,7 +225,7 @@ def flex(graph: TileGraph, device: torch.device) -> Attend:
     return attend
 
 
-def _natten(graph: TileGraph, side: int, dilation: int) -> Attend:
+def _natten(graph: Tiles, side: int, dilation: int) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         import natten
 

@@ -14,11 +14,13 @@ from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.bench import pattern_peers
 from graphattn.bench.contest import Contest, Contestant, Setup
 from graphattn.errors import InputError, by
+from graphattn.forms.picking import picks
+from graphattn.forms.ranked import MIN_WEIGHT
 from graphattn.graphs.builders import TopK
-from graphattn.graphs.tiles import pattern_graph
-from graphattn.graphs.topk import MIN_WEIGHT, picks
+from graphattn.graphs.given import pattern_form
+from graphattn.graphs.graph import Graph
 from graphattn.layers.attention import GraphAttention
-from graphattn.layers.linear import PREFER_ONEDNN, Linear
+from graphattn.layers.linear import PREFER_ONEDNN, quickly
 from graphattn.models import PRESETS, create_model, preset_name
 from graphattn.models.settings import GHASettings
 from graphattn.operators.primitives import attention, softmax_sum
@@ -62,9 +64,9 @@ def _title(what: str, grid: tuple[int, ...], batch: int, heads: int, head_dim: i
 
 
 def _pattern(name: str, pattern: Pattern, setup: Setup) -> Contest:
-    graph = pattern_graph(pattern, setup.grid_or(_GRIDS[pattern.ndim]), 0)
+    graph = pattern_form(pattern, setup.grid_or(_GRIDS[pattern.ndim]), None, 0)
     batch, heads, head_dim = setup.batch or 8, setup.heads or 3, setup.head_dim or 32
-    q, k, v = (_random(setup, batch, heads, graph.nodes, head_dim) for _ in range(3))
+    q, k, v = (_random(setup, batch, heads, graph.updates, head_dim) for _ in range(3))
     biases = [
         _random(setup, heads, shape.updates, shape.sensors, dtype=torch.float32)
         for shape in graph.kernel_shapes()
@@ -73,7 +75,9 @@ def _pattern(name: str, pattern: Pattern, setup: Setup) -> Contest:
     leaves = (q, k, v, *biases)
 
     def ours(label: str, backend: str) -> Contestant:
-        return Contestant(label, lambda: attention(q, k, v, graph, biases or None, backend), leaves)
+        return Contestant(
+            label, lambda: attention(q, k, v, Graph(graph), biases or None, backend), leaves
+        )
 
     def peer(attend: pattern_peers.Attend) -> Tensor:
         return attend(q, k, v, torch.cat([b.flatten(1) for b in biases], 1) if biases else None)
@@ -132,12 +136,14 @@ class _OrdinaryAttention(nn.Module):
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.qkv, self.proj = heads, Linear(dim, 3 * dim), Linear(dim, dim)
+        self.heads, self.qkv, self.proj = heads, nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = rearrange(self.qkv(x.flatten(1, -2)), "b n (x h d) -> x b h n d", x=3, h=self.heads)
+        qkv = rearrange(
+            quickly(self.qkv, x.flatten(1, -2)), "b n (x h d) -> x b h n d", x=3, h=self.heads
+        )
         out = F.scaled_dot_product_attention(*qkv.unbind())
-        return torch.reshape(self.proj(rearrange(out, "b h n d -> b n (h d)")), x.shape)
+        return torch.reshape(quickly(self.proj, rearrange(out, "b h n d -> b n (h d)")), x.shape)
 
 
 def _autocast(module: nn.Module, x: Tensor, setup: Setup) -> Tensor:
@@ -219,7 +225,7 @@ def _model(name: str, setup: Setup) -> Contest:
         )
         for module in model.modules():
             if our_linear and type(module) is nn.Linear:
-                module.__class__ = Linear
+                module.forward = functools.partial(quickly, module.forward)  # type: ignore[method-assign]
         return model
 
     contestants = [

@@ -1,1 +1,1 @@
-"""Graphs of who hears whom, in three forms (tiles, per-sample, edges), and their builders."""
+"""The public `Graph`, the builders that make one, and the scope of a layer's operator."""

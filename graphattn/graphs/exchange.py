@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import networkx as nx
 import torch
 from torch import Tensor
 
+from graphattn.backends.dgl_import import import_dgl
 from graphattn.errors import InputError
-from graphattn.graphs.dgl_import import import_dgl
-from graphattn.graphs.edges import edge_graph
-from graphattn.graphs.graph import Graph
+from graphattn.forms.base import Form
+from graphattn.graphs.given import edge_form
 
 
-def from_networkx(graph: Any, weight: str | None) -> Graph:
+def from_networkx(graph: Any, weight: str | None) -> Form:
+    import networkx as nx
+
     if not isinstance(graph, nx.Graph):
         raise InputError(f"expected a networkx graph, got {type(graph).__name__}")
     try:
@@ -21,48 +22,58 @@ def from_networkx(graph: Any, weight: str | None) -> Graph:
         labels = list(graph)
     number = {label: index for index, label in enumerate(labels)}
     edges = list(graph.to_directed(as_view=True).edges(data=True))
-    index = torch.tensor([(number[s], number[u]) for s, u, _ in edges], dtype=torch.long)
+    index = [[number[edge[end]] for edge in edges] for end in (0, 1)]
     weights = None
     if any(weight in data for _, _, data in edges):
         try:
-            weights = torch.tensor([float(data.get(weight, 1)) for _, _, data in edges])
+            weights = [float(data.get(weight, 1)) for _, _, data in edges]
         except (TypeError, ValueError) as error:
             raise InputError(f"each edge's {weight!r} must be a number ({error})") from None
-    return edge_graph(index.reshape(-1, 2).T, len(labels), weights)
+    return edge_form(index, len(labels), weights)
 
 
-def to_networkx(graph: Graph) -> Any:
-    sensor, update = (nodes.tolist() for nodes in graph.edges())
+def to_networkx(form: Form) -> Any:
+    import networkx as nx
+
+    sensor, update, weights = _one_graph(form)
+    first_update = 0 if form.one_set else form.sensors
+    ends = sensor.tolist(), (update + first_update).tolist()
     result = nx.DiGraph()
-    result.add_nodes_from(range(graph.nodes))
-    if (weights := _one_weight_an_edge(graph)) is None:
-        result.add_edges_from(zip(sensor, update, strict=True))
+    result.add_nodes_from(range(first_update + form.updates))
+    if weights is None:
+        result.add_edges_from(zip(*ends, strict=True))
     else:
-        result.add_weighted_edges_from(zip(sensor, update, weights.tolist(), strict=True))
+        result.add_weighted_edges_from(zip(*ends, weights.tolist(), strict=True))
     return result
 
 
-def from_dgl(graph: Any, weight: str | None) -> Graph:
+def from_dgl(graph: Any, weight: str | None) -> Form:
     if not isinstance(graph, import_dgl().DGLGraph):
         raise InputError(f"expected a DGL graph, got {type(graph).__name__}")
-    if len(graph.etypes) != 1 or graph.num_src_nodes() != graph.num_dst_nodes():
-        raise InputError(
-            "a DGL graph needs one edge type and as many source as destination nodes, got "
-            f"types {graph.etypes} with {graph.num_src_nodes()} and {graph.num_dst_nodes()}"
-        )
-    weights = graph.edata[weight].squeeze(-1) if weight in graph.edata else None
-    weights = None if weights is None else torch.atleast_1d(weights)
-    return edge_graph(torch.stack(graph.edges()), graph.num_dst_nodes(), weights)
+    if len(graph.etypes) != 1:
+        raise InputError(f"a DGL graph needs one edge type, got {graph.etypes}")
+    weights = graph.edata[weight] if weight in graph.edata else None  # noqa: SIM401
+    weights = weights.squeeze(1) if weights is not None and weights.ndim == 2 else weights
+    sides = graph.num_src_nodes(), graph.num_dst_nodes()
+    return edge_form(torch.stack(graph.edges()), sides, weights)
 
 
-def to_dgl(graph: Graph) -> Any:
-    result = import_dgl().graph(tuple(graph.to_edge_index()), num_nodes=graph.nodes)
-    if (weights := _one_weight_an_edge(graph)) is not None:
+def to_dgl(form: Form) -> Any:
+    sensor, update, weights = _one_graph(form)
+    edges = sensor.clone(), update.clone()
+    if form.one_set:
+        result = import_dgl().graph(edges, num_nodes=form.updates)
+    else:
+        counts = {"sensor": form.sensors, "update": form.updates}
+        result = import_dgl().heterograph({("sensor", "informs", "update"): edges}, counts)
+    if weights is not None:
         result.edata["weight"] = weights
     return result
 
 
-def _one_weight_an_edge(graph: Graph) -> Tensor | None:
-    if graph.weights is not None and graph.weights.ndim > 1:
-        raise InputError("the weights differ by sample and head; choose with .sample(index, head)")
-    return graph.weights
+def _one_graph(form: Form) -> tuple[Tensor, Tensor, Tensor | None]:
+    sensor, update = form.edge_list(form.home)
+    weights = form.edge_weights(form.home)
+    if form.masked or (weights is not None and weights.ndim > 1):
+        raise InputError("this graph differs by sample or head; choose with .sample(index, head)")
+    return sensor, update, weights

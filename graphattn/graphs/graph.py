@@ -2,227 +2,319 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from graphattn.errors import InputError, check_count
-from graphattn.graphs.checks import check_mask
+from graphattn.backends import dispatch
+from graphattn.errors import InputError
+from graphattn.forms.base import Form
+from graphattn.forms.edges import of_one_sample
+from graphattn.graphs import exchange, given, scope
 from graphattn.patterns import Pattern
-from graphattn.patterns.limits import check_limit
-
-MAX_DENSE_NODES = 2**15
-
-
-class Dense(NamedTuple):
-    """A graph as matrices of shape `(…, update, sensor)`."""
-
-    exists: Tensor
-    weights: Tensor | None
-    """Meaningful only where an edge exists; None on an unweighted graph."""
+from graphattn.tensors.caching import lasting
+from graphattn.tensors.checks import check_mask
 
 
-class Options(NamedTuple):
-    """What a layer asks of every primitive that its operator calls on the graph."""
-
-    backend: str = "auto"
-    dropout: float = 0.0
-    record: list[Graph] | None = None
-    """Receives the weights that the primitives use."""
-
-
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Graph:
-    """Who hears whom: a set of edges that run sensor → update.
+    """Who hears whom: a set of edges that run sensor → update, that is, from a key to a query.
 
     Make one with a `from_…` method, or get one from a builder such as `TopK`. A graph follows the
-    tensors it is used with to their device.
-
-    Attributes:
-        nodes: The number of nodes. Global tokens come first, then the grid in row-major order.
+    tensors it is used with to their device. Global tokens come first, then the grid row by row.
 
     Examples:
-        >>> from graphattn.patterns import octagon
-        >>> sensor, update = Graph.from_pattern(octagon(), grid=(56, 56)).edges()
+        >>> import graphattn as ga
+        >>> sensor, update = ga.Graph.from_pattern("octagon", grid=(56, 56)).edges()
         >>> len(sensor)
         71824
     """
 
-    per_sample: ClassVar[bool] = False
-
-    nodes: int
-    mask: Tensor | None = None
-    options: Options = Options()  # noqa: RUF009 (a NamedTuple is immutable)
+    def __init__(self, form: Form) -> None:
+        self._form = form
 
     @staticmethod
     def from_pattern(
-        pattern: Pattern | str, grid: int | Sequence[int], *, global_tokens: int = 0
+        pattern: Pattern | str,
+        grid: int | Sequence[int],
+        *,
+        global_tokens: int = 0,
+        sensor_grid: int | Sequence[int] | None = None,
     ) -> Graph:
-        """A pattern laid on `grid`, after `global_tokens` nodes that hear and are heard by all."""
-        from graphattn.graphs.tiles import pattern_graph
+        """A pattern laid on a grid, or between two.
 
-        return pattern_graph(pattern, grid, global_tokens)
+        Args:
+            pattern: A `Pattern`, or a name of the gallery.
+            grid: The sizes of the grid that the update cells tile.
+            global_tokens: How many nodes, before the grid's, hear and are heard by all.
+            sensor_grid: Another grid for the sensors. A kernel's sensors keep their offsets from
+                its centre, which moves to the place under it: on each axis, cell `i` of `U` goes
+                to `⌊(i + ½)·S/U⌋`. A finer sensor grid pools, and a coarser one upsamples.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> graph = ga.Graph.from_pattern("cross", grid=(8, 12), sensor_grid=(2, 3))
+            >>> graph.sensors, graph.updates
+            (6, 96)
+        """
+        return Graph(given.pattern_form(pattern, grid, sensor_grid, global_tokens))
 
     @staticmethod
-    def full(nodes: int) -> Graph:
-        """Every node hears every node: ordinary attention."""
-        from graphattn.graphs.tiles import TileGraph
+    def full(nodes: int | tuple[int, int]) -> Graph:
+        """Every node hears every node: ordinary attention.
 
-        return TileGraph(nodes=check_count("nodes", nodes), pattern="", grid=(nodes,))
+        Args:
+            nodes: The number of nodes, or `(sensors, updates)` for cross-attention.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.full((3, 2)).to_dense()
+            tensor([[1., 1., 1.],
+                    [1., 1., 1.]])
+        """
+        return Graph(given.full_form(nodes))
 
     @staticmethod
-    def from_edge_index(edge_index: Tensor, nodes: int, weights: Tensor | None = None) -> Graph:
-        """From a `(2, edges)` tensor of sensors and updates, with `(edges,)` weights if any."""
-        from graphattn.graphs.edges import edge_graph
+    def from_edge_index(
+        edge_index: Tensor, nodes: int | tuple[int, int], weights: Tensor | None = None
+    ) -> Graph:
+        """From a list of edges, as PyTorch Geometric writes it.
 
-        return edge_graph(edge_index, nodes, weights)
+        Args:
+            edge_index: Integers `(2, edges)`. Row 0 is the source (the sensor) and row 1 the target
+                (the update node). A repeated edge counts once, and must have one weight.
+            nodes: The number of nodes, or `(sensors, updates)` for two node sets.
+            weights: `(edges,)`, none negative. An `nn.Parameter` becomes a parameter of the layer
+                that is made with the graph; where it falls below 0 it counts as 0.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.from_edge_index(torch.tensor([[0, 2], [1, 1]]), 3).to_dense()[1]
+            tensor([1., 0., 1.])
+        """
+        return Graph(given.edge_form(edge_index, nodes, weights))
 
     @staticmethod
     def from_dense(matrix: Tensor) -> Graph:
-        """From a boolean or weight tensor `(…, update, sensor)`, which is 0 where there is no edge.
+        """From an adjacency matrix with a row for each update node.
 
-        The leading axes are `(batch, heads)`, `(batch,)` or none; any of them may be 1.
-        Gradients flow back to the weights.
+        Args:
+            matrix: Booleans or weights `(…, updates, sensors)`, 0 where there is no edge. The
+                leading axes are `(batch, heads)`, `(batch,)` or none; any of them may be 1.
+                Gradients flow back to the weights.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.from_dense(torch.ones(2, 2).tril()).to_edge_index()
+            tensor([[0, 0, 1],
+                    [0, 1, 1]])
         """
-        from graphattn.graphs.samples import dense_graph
+        return Graph(given.dense_form(matrix))
 
-        return dense_graph(matrix)
+    @staticmethod
+    def from_points(points: Tensor, k: int | float) -> Graph:
+        """Each point hears its `k` nearest by Euclidean distance, itself among them.
+
+        Args:
+            points: `(batch, nodes, axes)`, or `(nodes, axes)` for one graph with an edge list.
+            k: A count (int) or a share of the points (float). On a tie the lower index wins.
+                Padding is never picked in a batch.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.from_points(torch.tensor([[[0.0], [1.0], [5.0]]]), 2).to_dense()[0, 0, 2]
+            tensor([0., 1., 1.])
+        """
+        return Graph(given.point_form(points, k))
 
     @staticmethod
     def from_networkx(graph: Any, weight: str | None = "weight") -> Graph:
-        """From networkx. Nodes are numbered in sorted order, and undirected edges run both ways."""
-        from graphattn.graphs import exchange
+        """From networkx. Nodes are numbered in sorted order, and undirected edges run both ways.
 
-        return exchange.from_networkx(graph, weight)
+        Args:
+            graph: Any networkx graph.
+            weight: The edge attribute that holds the weights, if any edge has it.
+
+        Examples:
+            >>> import networkx as nx, graphattn as ga
+            >>> ga.Graph.from_networkx(nx.path_graph(2)).to_edge_index()
+            tensor([[1, 0],
+                    [0, 1]])
+        """
+        return Graph(exchange.from_networkx(graph, weight))
 
     @staticmethod
     def from_dgl(graph: Any, weight: str | None = "weight") -> Graph:
-        """From a DGL graph with one edge type, weighted by `edata[weight]` if it has that."""
-        from graphattn.graphs import exchange
+        """From DGL. Source nodes are the sensors.
 
-        return exchange.from_dgl(graph, weight)
-
-    def edges(self) -> tuple[Tensor, Tensor]:
-        """`(sensor, update)` as int64 node numbers, sorted by update and then by sensor.
-
-        Only a graph shared by the whole batch has one edge list; see `sample`.
+        Args:
+            graph: A DGL graph with one edge type, bipartite or not.
+            weight: The entry of `edata` that holds the weights, if it has that.
         """
-        if self.mask is not None:
-            raise self._differs_by_sample()
-        sensor, update = self.edge_list(self.home)
-        return sensor.clone(), update.clone()  # the originals are cached and shared
+        return Graph(exchange.from_dgl(graph, weight))
+
+    @property
+    def nodes(self) -> int:
+        """The number of nodes of a graph with one node set."""
+        if self.sensors != self.updates:
+            raise InputError(
+                f"this graph has {self.sensors:,} sensors and {self.updates:,} updates, "
+                "so ask for .sensors or .updates"
+            )
+        return self.updates
+
+    @property
+    def sensors(self) -> int:
+        """The number of nodes that can be heard: the tokens of `k` and `v`."""
+        return self._form.sensors
+
+    @property
+    def updates(self) -> int:
+        """The number of nodes that hear: the tokens of `q` and of the result."""
+        return self._form.updates
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        """The grid of the update nodes that are no global tokens. In a layer it is always known."""
+        return self._form.grid
+
+    @property
+    def sensor_grid(self) -> tuple[int, ...] | None:
+        """Likewise for the sensors."""
+        return self._form.sensor_grid
+
+    @property
+    def candidates(self) -> float | Tensor:
+        """How many sensors each node chose among on a Top-k graph, and 1 on any other.
+
+        It is a number, or broadcasts to `(batch, heads, updates, 1)`. `gin` divides its sum by it.
+        """
+        return scope.current().applied_to(self._form).candidates()
 
     @property
     def weights(self) -> Tensor | None:
         """The weight of each edge of `edges()`, `(…, edges)`, or None if there are none."""
-        raise self._differs_by_sample()
+        return self._form.edge_weights(self._form.home)
 
-    def to_dense(self) -> Tensor:
-        """The weights as `(…, update, sensor)`: 0 where there is no edge, 1 if it has no weight."""
-        exists, weights = self.dense(self.home)
-        return exists.float() if weights is None else torch.where(exists, weights, 0)
+    def edges(self) -> tuple[Tensor, Tensor]:
+        """`(sensor, update)` as int64 node numbers, sorted by update and then by sensor.
 
-    def to_edge_index(self) -> Tensor:
-        """`edges()` as one `(2, edges)` tensor, as PyTorch Geometric takes it."""
-        return torch.stack(self.edges())
+        Values on edges follow this order, which a padding mask leaves alone. Only a graph that the
+        whole batch shares has one edge list; see `sample`.
+        """
+        sensor, update = self._form.edge_list(self._form.home)
+        return sensor.clone(), update.clone()  # the originals are cached and shared
 
-    def to_networkx(self) -> Any:
-        """A `networkx.DiGraph`, with any weights under `"weight"`."""
-        from graphattn.graphs import exchange
+    def degrees(
+        self, device: torch.device | None = None, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """The total weight into each update node and out of each sensor, without padding.
 
-        return exchange.to_networkx(self)
+        Args:
+            device: Where to put them. By default, where the graph is.
+            dtype: In what to sum them.
 
-    def to_dgl(self) -> Any:
-        """A DGL graph, with any weights in `edata["weight"]`."""
-        from graphattn.graphs import exchange
+        Returns:
+            Two tensors that broadcast to `(batch, heads, updates)` and `(batch, heads, sensors)`.
+            They may be cached, so do not change them in place.
 
-        return exchange.to_dgl(self)
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.full((3, 2)).degrees()
+            (tensor([3., 3.]), tensor([2., 2., 2.]))
+        """
+        asked = scope.current()
+        form = asked.applied_to(self._form)
+        return dispatch.degrees(form, asked.backend, torch.device(device or form.home), dtype)
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """Values on the edges, from the order in which those were given to that of `edges()`.
+
+        Args:
+            values: `(edges as given, …)`. A self-loop that was added since gets zeros.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> graph = ga.Graph.from_edge_index(torch.tensor([[0, 1], [1, 0]]), 2)
+            >>> graph.arrange(torch.tensor([10, 20]))
+            tensor([20, 10])
+        """
+        if not isinstance(values, Tensor):
+            raise InputError(f"values on edges must be a tensor, got {type(values).__name__}")
+        return self._form.arrange(values)
+
+    def with_self_loops(self) -> Graph:
+        """The graph in which every node also hears itself. An added self-loop has weight 1.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.from_edge_index(torch.tensor([[0], [1]]), 2).with_self_loops().to_dense()
+            tensor([[1., 0.],
+                    [1., 1.]])
+        """
+        if not self._form.one_set:
+            raise InputError(
+                f"only a graph with one node set has self-loops, got {self.sensors:,} sensors and "
+                f"{self.updates:,} other update nodes"
+            )
+        return Graph(self._form.with_self_loops())
+
+    def masked(self, mask: Tensor | None, sensor_mask: Tensor | None = None) -> Graph:
+        """The graph without the edges of padding.
+
+        Args:
+            mask: Boolean `(batch, nodes)`, True for real nodes. With two node sets it is that of
+                the update nodes, or None.
+            sensor_mask: That of the sensors, where it is not `mask`.
+        """
+        if mask is not None or sensor_mask is None:
+            mask = lasting(check_mask(mask, (self.updates,)))
+        if sensor_mask is not None:
+            sensor_mask = lasting(check_mask(sensor_mask, (self.sensors,), "the sensors' mask"))
+        elif self._form.one_set:
+            sensor_mask = mask
+        return Graph(self._form.with_masks(mask, sensor_mask))
 
     def sample(self, index: int = 0, head: int = 0) -> Graph:
         """The graph of one sample and head, which has an edge list and can be exported."""
-        from graphattn.graphs import edges
+        if parts := self._form.parts:
+            if head not in range(-len(parts), len(parts)):
+                raise InputError(f"the graph has {len(parts)} heads, so no head {head}")
+            return Graph(of_one_sample(parts[head], index, 0))
+        return Graph(of_one_sample(self._form, index, head))
 
-        return edges.of_one_sample(self, index, head)
+    def to_dense(self) -> Tensor:
+        """The weights as `(…, update, sensor)`: 0 where there is no edge, 1 if it has no weight."""
+        exists, weights = self._form.matrices(self._form.home)
+        return exists.float() if weights is None else torch.where(exists, weights, 0)
 
-    def masked(self, mask: Tensor) -> Self:
-        """Without the edges of padding. `mask` is boolean `(batch, nodes)`, True for real nodes."""
-        check_mask(mask, (self.nodes,))
-        return dataclasses.replace(self, mask=mask if self.mask is None else mask & self.mask)
+    def to_edge_index(self) -> Tensor:
+        """`edges()` as one `(2, edges)` tensor, sources first, as PyTorch Geometric takes it."""
+        return torch.stack(self.edges())
 
-    # What follows is for back ends and built-in operators; each form supplies its own.
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph`, with any weights under `"weight"`.
 
-    @property
-    def home(self) -> torch.device:
-        """Where the graph's own tensors are."""
-        return torch.device("cpu") if self.mask is None else self.mask.device
+        With two node sets, the update nodes are numbered after the sensors.
+        """
+        return exchange.to_networkx(self._form)
 
-    def batch_tensors(self) -> dict[str, Tensor]:
-        """The graph's tensors that have `(batch, heads)` axes, by their name in messages."""
-        return {} if self.mask is None else {"the padding mask": self.mask[:, None]}
-
-    def edge_list(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """`edges()` on `device`, before the padding mask."""
-        raise self._differs_by_sample()
-
-    def live_edges(self, device: torch.device) -> Tensor | None:
-        """`(batch, 1, edges)`: which of `edge_list` the padding mask leaves."""
-        if self.mask is None:
-            return None
-        sensor, update = self.edge_list(device)
-        return (self.mask[:, sensor] & self.mask[:, update])[:, None]
-
-    def dense(self, device: torch.device) -> Dense:
-        """The graph as matrices on `device`, after the padding mask."""
-        check_limit("the number of nodes in a dense matrix", self.nodes, MAX_DENSE_NODES)
-        sensor, update = self.edge_list(device)
-        exists = torch.zeros(self.nodes, self.nodes, dtype=torch.bool, device=device)
-        exists[update, sensor] = True
-        weights = None
-        if self.weights is not None:
-            per_edge = self.weights.to(device)
-            weights = per_edge.new_zeros(*per_edge.shape[:-1], self.nodes, self.nodes)
-            weights[..., update, sensor] = per_edge
-        return Dense(self.without_padding(exists), weights)
-
-    def without_padding(self, exists: Tensor) -> Tensor:
-        if self.mask is None:
-            return exists
-        return exists & self.mask[:, None, :, None] & self.mask[:, None, None, :]
-
-    def degrees(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The total weight into and out of each node, each `(…, nodes)`."""
-        sensor, update = self.edge_list(device)
-        weights = torch.ones(len(sensor), device=device) if self.weights is None else self.weights
-        weights = weights.to(device)
-        if (live := self.live_edges(device)) is not None:
-            weights = weights * live
-        zeros = weights.new_zeros(*weights.shape[:-1], self.nodes)
-        return (
-            zeros.scatter_add(-1, update.expand_as(weights), weights),
-            zeros.scatter_add(-1, sensor.expand_as(weights), weights),
-        )
-
-    def sum_divisor(self) -> float | Tensor:
-        """GIN's `n`, which keeps a sum over a share of all nodes in scale."""
-        return 1.0
-
-    def evaluated(self) -> Graph:
-        """The same graph with any deferred work done, for a caller that reads it twice."""
-        return self
-
-    def describe(self) -> str:
-        """The graph as messages name it."""
-        return "the graph"
+    def to_dgl(self) -> Any:
+        """A DGL graph, bipartite for two node sets, with any weights in `edata["weight"]`."""
+        return exchange.to_dgl(self._form)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self.nodes:,} nodes>"
+        two = f"{self.sensors:,} sensors and {self.updates:,} updates"
+        nodes = f"{self.updates:,} nodes" if self._form.one_set else two
+        return f"<Graph of {nodes}, as {self._form.kind}>"
 
-    def _differs_by_sample(self) -> InputError:
-        return InputError(
-            "this graph differs from sample to sample, so it has no single edge list; "
-            "use .sample(index, head) or .to_dense()"
+
+def form_of(graph: Graph) -> Form:
+    """How `graph` is stored."""
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"graph must be a Graph, such as Graph.from_pattern(pattern, grid), "
+            f"got {type(graph).__name__}"
         )
+    return graph._form

@@ -12,8 +12,8 @@ from torch import nn
 from graphattn.backends.dispatch import check_backend
 from graphattn.errors import InputError
 from graphattn.graphs.builders import GraphLike, Tiled, as_builder
+from graphattn.interop.diversion import Diversion
 from graphattn.interop.grid import GridTracker
-from graphattn.interop.route import Route
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,7 +38,8 @@ def convert(
     Args:
         model: The ViT, or a model with one inside it. It is left as it is.
         graph: A pattern, a gallery name or a builder such as `TopK`. A list is dealt to the chosen
-            layers in turn, from its start again when it runs out.
+            layers in turn, from its start again when it runs out. A list inside it has a graph
+            for each head.
         layers: The layers to convert, counted from 0 or from −1. By default, all.
         backend: As in `attention`.
 
@@ -62,7 +63,9 @@ def convert(
     tracker = GridTracker()
     tracker.watch(vit, family.patch_projection(vit))
     for turn, layer in enumerate(chosen):
-        family.reroute(attentions[layer], Route(builders[turn % len(builders)], tracker, backend))
+        family.divert(
+            attentions[layer], Diversion(builders[turn % len(builders)], tracker, backend)
+        )
     return converted
 
 
@@ -115,6 +118,7 @@ def _builder(graph: Any) -> nn.Module:
             f"a converted model keeps its state_dict, so its builder can hold no weights, "
             f"got a {type(builder).__name__} with {', '.join(builder.state_dict())}"
         )
-    if isinstance(builder, Tiled) and builder.pattern is not None and builder.pattern.ndim != 2:
-        raise InputError(f"a ViT needs a 2-D pattern, got a {builder.pattern.ndim}-D one")
+    for own in builder.modules():
+        if isinstance(own, Tiled) and own.pattern is not None and own.pattern.ndim != 2:
+            raise InputError(f"a ViT needs a 2-D pattern, got a {own.pattern.ndim}-D one")
     return builder

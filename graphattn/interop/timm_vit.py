@@ -12,53 +12,53 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from graphattn.errors import InputError
-from graphattn.interop.route import Route
+from graphattn.interop.diversion import Diversion
 
 
-class _Diversion(TorchFunctionMode):
-    def __init__(self, route: Route) -> None:
+class _Interception(TorchFunctionMode):
+    def __init__(self, diversion: Diversion) -> None:
         super().__init__()
-        self.route, self.taken = route, False
+        self.diversion, self.taken = diversion, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is F.scaled_dot_product_attention:
-            func, self.taken = self.route.attend, True
+            func, self.taken = self.diversion.attend, True
         return func(*args, **(kwargs or {}))
 
 
-class _Rerouted(nn.Module):
-    route: Route
+class _Diverted(nn.Module):
+    diversion: Diversion
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _Diversion(self.route) as diversion:
+        with _Interception(self.diversion) as interception:
             out = super().forward(*args, **kwargs)
-        # torch.compile follows the diversion, but cannot read its attributes afterwards.
-        if not (self.fused_attn if torch.compiler.is_compiling() else diversion.taken):
+        # torch.compile follows the interception, but cannot read its attributes afterwards.
+        if not (self.fused_attn if torch.compiler.is_compiling() else interception.taken):
             raise InputError("a converted timm layer needs fused_attn = True to run on its graph")
         return out
 
     def extra_repr(self) -> str:
-        return f"graph={self.route.builder!r}"
+        return f"graph={self.diversion.builder!r}"
 
 
-class AttentionOnGraph(_Rerouted, Attention):  # type: ignore[misc]
+class AttentionOnGraph(_Diverted, Attention):  # type: ignore[misc]
     pass
 
 
-class AttentionRopeOnGraph(_Rerouted, AttentionRope):  # type: ignore[misc]
+class AttentionRopeOnGraph(_Diverted, AttentionRope):  # type: ignore[misc]
     pass
 
 
-class EvaAttentionOnGraph(_Rerouted, EvaAttention):  # type: ignore[misc]
+class EvaAttentionOnGraph(_Diverted, EvaAttention):  # type: ignore[misc]
     pass
 
 
-_REROUTED: dict[type, type] = {
-    known: rerouted
-    for rerouted in (AttentionOnGraph, AttentionRopeOnGraph, EvaAttentionOnGraph)
-    for known in (rerouted, rerouted.__bases__[1])
+_DIVERTED: dict[type, type] = {
+    known: diverted
+    for diverted in (AttentionOnGraph, AttentionRopeOnGraph, EvaAttentionOnGraph)
+    for known in (diverted, diverted.__bases__[1])
 }
 
 
@@ -74,7 +74,7 @@ def attention_layers(vit: Any) -> list[nn.Module]:
             "create it with patch_drop_rate=0"
         )
     for block in vit.blocks:
-        if type(layer := getattr(block, "attn", block)) not in _REROUTED:
+        if type(layer := getattr(block, "attn", block)) not in _DIVERTED:
             raise InputError(f"cannot convert a {name} built from {type(layer).__name__}")
     return [block.attn for block in vit.blocks]
 
@@ -86,5 +86,5 @@ def patch_projection(vit: Any) -> nn.Module:
     return projection
 
 
-def reroute(layer: Any, route: Route) -> None:
-    layer.__class__, layer.route, layer.fused_attn = _REROUTED[type(layer)], route, True
+def divert(layer: Any, diversion: Diversion) -> None:
+    layer.__class__, layer.diversion, layer.fused_attn = _DIVERTED[type(layer)], diversion, True

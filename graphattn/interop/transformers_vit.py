@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from graphattn.errors import InputError
-from graphattn.interop.route import Route
+from graphattn.interop.diversion import Diversion
 
 NAME = "graphattn"
 MODEL_TYPES = (
@@ -19,8 +19,8 @@ MODEL_TYPES = (
 class _Function:
     """A layer holds its own, so that unpickling the model imports this module and registers it."""
 
-    def __init__(self, route: Route) -> None:
-        self.route = route
+    def __init__(self, diversion: Diversion) -> None:
+        self.diversion = diversion
 
     @staticmethod
     def attend(
@@ -34,12 +34,12 @@ class _Function:
         output_attentions: bool | None = None,
         **about_the_model: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        route, mask, weights = module.graphattn.route, attention_mask, None
+        diversion, mask, weights = module.graphattn.diversion, attention_mask, None
         if isinstance(mask, Tensor) and mask.ndim == 2:  # flash attention's form
             mask = mask[:, None, None].bool()
         if output_attentions or module.config.output_attentions:
-            weights = route.weights(q, k, mask, scaling)
-        return route.attend(q, k, v, mask, dropout, scale=scaling).transpose(1, 2), weights
+            weights = diversion.weights(q, k, mask, scaling)
+        return diversion.attend(q, k, v, mask, dropout, scale=scaling).transpose(1, 2), weights
 
 
 AttentionInterface.register(NAME, _Function.attend)
@@ -65,9 +65,9 @@ def patch_projection(vit: nn.Module) -> nn.Module:
     return next(module for module in vit.modules() if isinstance(module, nn.Conv2d))
 
 
-def reroute(layer: Any, route: Route) -> None:
+def divert(layer: Any, diversion: Diversion) -> None:
     # Only the layer's own config names us. The model's still makes masks for its usual function,
     # where under an unknown name it would drop them, and the other layers go on as they were.
     layer.config = copy.copy(layer.config)
     layer.config._attn_implementation = NAME
-    layer.graphattn = _Function(route)
+    layer.graphattn = _Function(diversion)

@@ -1,19 +1,24 @@
-"""`nn.Linear`, on the faster of torch's two matrix libraries.
+"""`nn.Linear` on the faster of torch's two matrix libraries.
 
 Torch multiplies float32 matrices with MKL, which runs at half speed on AMD's AVX-512 processors.
-There this layer uses oneDNN, which torch also ships. `torch.backends.mkldnn.enabled = False`
-turns that off.
+There `quickly` sends a module's linear maps to oneDNN, which torch also ships. The modules stay
+plain, so they can be quantised, wrapped or hooked. `torch.backends.mkldnn.enabled = False` turns
+this off.
 """
 
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from graphattn.backends.fused import is_exporting, is_transformed, watched
-from graphattn.graphs.numerics import autocasting
+from graphattn.tensors import private
+from graphattn.tensors.precision import autocasting
+from graphattn.tensors.tracing import is_eager, is_exporting
 
 _LEAST_MULTIPLY_ADDS = 2**22  # below this, oneDNN's set-up costs more than it saves
 
@@ -26,11 +31,52 @@ def _mkl_is_slow() -> bool:
     return "AuthenticAMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-PREFER_ONEDNN = _mkl_is_slow()
+PREFER_ONEDNN = private.onednn_linear is not None and _mkl_is_slow()
+
+
+def quickly(module: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    """`module(x)`."""
+    out: Tensor
+    if (
+        not (PREFER_ONEDNN and is_eager(x) and x.is_cpu and x.dtype == torch.float32)
+        or is_exporting()
+        or autocasting(x.device)
+        or not torch.backends.mkldnn.enabled
+    ):
+        out = module(x)
+    else:
+        with _OnOneDNN():
+            out = module(x)
+    return out
+
+
+class _OnOneDNN(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs and len(args) == 3 and _suits_onednn(*args):
+            return _OneDNNLinear.apply(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        type(x) is Tensor
+        and type(weight) is nn.Parameter
+        and x.is_cpu
+        and weight.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.ndim > 1
+        and weight.ndim == 2
+        and x.shape[-1] == weight.shape[1]
+        and x.numel() * weight.shape[0] >= _LEAST_MULTIPLY_ADDS
+        and weight.is_contiguous()
+        and not autocasting(x.device)
+    )
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    out: Tensor = private.onednn_linear(x, weight, bias, "none", [], "")
     return out
 
 
@@ -44,37 +90,11 @@ class _OneDNNLinear(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         # For a second derivative, the backward pass must itself be differentiable.
-        product = nn.functional.linear if torch.is_grad_enabled() else _product
-        rows, inputs = d_out.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
+        product = F.linear if torch.is_grad_enabled() else _product
+        rows, inputs = d_out.reshape(-1, len(weight)).contiguous(), x.flatten(0, -2).contiguous()
         wanted = ctx.needs_input_grad
         return (
             product(rows, weight.T).view(x.shape) if wanted[0] else None,
             product(rows.T, inputs.T) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
-        )
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        if PREFER_ONEDNN and self._suits_onednn(input):
-            out: Tensor = _OneDNNLinear.apply(input, self.weight, self.bias)
-            return out
-        return super().forward(input)
-
-    def _suits_onednn(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or is_exporting() or is_transformed():
-            return False
-        plain = type(x) is Tensor and type(self.weight) is nn.Parameter
-        return (
-            plain
-            and not watched()
-            and x.is_cpu
-            and self.weight.is_cpu
-            and x.dtype == self.weight.dtype == torch.float32
-            and x.ndim > 1
-            and x.shape[-1] == self.in_features
-            and x.numel() * self.out_features >= _LEAST_MULTIPLY_ADDS
-            and self.weight.is_contiguous()
-            and bool(torch.backends.mkldnn.enabled)
-            and not autocasting(x.device)
         )

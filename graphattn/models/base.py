@@ -11,13 +11,13 @@ from torch.utils.checkpoint import checkpoint
 
 from graphattn.errors import InputError, check_count
 from graphattn.graphs.builders import Calibration
-from graphattn.graphs.checks import check_device, check_floating
-from graphattn.graphs.numerics import autocasting
 from graphattn.layers.attention import GraphAttention
-from graphattn.layers.bias import FullBias, PatternBias
-from graphattn.layers.linear import Linear
+from graphattn.layers.bias import FullBias, LearnedBias
+from graphattn.layers.linear import quickly
 from graphattn.models.position import PositionTable
 from graphattn.models.settings import Settings
+from graphattn.tensors.checks import check_device, check_floating
+from graphattn.tensors.precision import autocasting
 
 _GRID_TABLES = (Calibration, FullBias, PositionTable)
 
@@ -30,12 +30,12 @@ class Block(nn.Module):
         dim, hidden = attention.dim, attention.dim * mlp_ratio
         self.norm1, self.attention = nn.LayerNorm(dim), attention
         self.norm2 = nn.LayerNorm(dim)
-        self.mlp = nn.Sequential(Linear(dim, hidden), nn.GELU(), Linear(hidden, dim))
+        self.mlp = nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim))
         self.drop_path = drop_path
 
     def forward(self, x: Tensor) -> Tensor:
         x = self._join(x, self.attention(self.norm1(x)))
-        return self._join(x, self.mlp(self.norm2(x)))
+        return self._join(x, quickly(self.mlp, self.norm2(x)))
 
     def _join(self, x: Tensor, branch: Tensor) -> Tensor:
         if not (self.training and self.drop_path):
@@ -90,7 +90,7 @@ class Classifier(nn.Module):
         return {
             name
             for prefix, module in self.named_modules()
-            if isinstance(module, (*_GRID_TABLES, PatternBias))
+            if isinstance(module, (*_GRID_TABLES, LearnedBias))
             for name, _ in module.named_parameters(prefix)
         }
 
@@ -120,7 +120,9 @@ class Classifier(nn.Module):
         self.reset_classifier(self.num_classes)
 
     def _drop_paths(self, depth: int) -> list[float]:
-        return [self.settings.drop_path * layer / max(depth - 1, 1) for layer in range(depth)]
+        """Rising to `drop_path` in the last layer."""
+        rate = self.settings.drop_path
+        return [rate * layer / (depth - 1) for layer in range(depth)] if depth > 1 else [rate]
 
     def _run_blocks(self, blocks: Iterable[nn.Module], x: Tensor) -> Tensor:
         recompute = self.grad_checkpointing and torch.is_grad_enabled()

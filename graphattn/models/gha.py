@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -80,12 +81,8 @@ class GHA(Classifier):
         if s.graph:
             graph = s.graph[layer % len(s.graph)]
         else:
-            graph = TopK(
-                min(0.1 + 0.8 * layer / s.depth, 0.8),
-                symmetrize=s.symmetrize,
-                weights=s.weights,
-                calibrate=grid if s.calibrate else None,
-                within=as_pattern(s.pattern[layer % len(s.pattern)]) if s.pattern else None,
+            graph = self._topk(
+                layer, grid, s.pattern[layer % len(s.pattern)] if s.pattern else None
             )
         return GraphAttention(
             s.width,
@@ -96,6 +93,18 @@ class GHA(Classifier):
             grid=grid,
             dropout=s.attention_dropout,
             backend=self.backend,
+        )
+
+    def _topk(self, layer: int, grid: tuple[int, ...], pattern: Any) -> Any:
+        if isinstance(pattern, list):  # one for each head
+            return [self._topk(layer, grid, each) for each in pattern]
+        s = self.settings
+        return TopK(
+            min(0.1 + 0.8 * layer / s.depth, 0.8),
+            symmetrize=s.symmetrize,
+            weights=s.weights,
+            calibrate=grid if s.calibrate else None,
+            within=None if pattern is None else as_pattern(pattern),
         )
 
     def _checked_grid(self, size: Sequence[int]) -> tuple[int, ...]:

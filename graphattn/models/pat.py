@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
 from graphattn.layers.attention import GraphAttention
-from graphattn.layers.linear import Linear
+from graphattn.layers.linear import quickly
 from graphattn.models.base import Block, Classifier
 from graphattn.models.settings import PATSettings
 from graphattn.models.tokenizer import Tokenizer
@@ -30,21 +31,20 @@ class PatchEmbedding(nn.Module):
     def __init__(self, channels: int, dim: int, side: int) -> None:
         super().__init__()
         self.side = side
-        self.linear, self.norm = Linear(side * side * channels, dim), nn.LayerNorm(dim)
+        self.linear, self.norm = nn.Linear(side * side * channels, dim), nn.LayerNorm(dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens: Tensor = self.norm(self.linear(_patches(x, self.side)))
+        tokens: Tensor = self.norm(quickly(self.linear, _patches(x, self.side)))
         return tokens
 
 
 class PatchMerging(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
-        self.norm, self.linear = nn.LayerNorm(4 * dim), Linear(4 * dim, 2 * dim, bias=False)
+        self.norm, self.linear = nn.LayerNorm(4 * dim), nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens: Tensor = self.linear(self.norm(_patches(x, 2)))
-        return tokens
+        return quickly(self.linear, self.norm(_patches(x, 2)))
 
 
 class Stage(nn.Module):
@@ -76,7 +76,7 @@ class PAT(Classifier):
 
     def forward_stages(self, images: Tensor) -> Iterator[Tensor]:
         """The output of each stage in turn, `(batch, height, width, dim)`."""
-        self._check_images(images, next(self.parameters()))
+        self._check_images(images, self._first_norm().weight)
         x = rearrange(images, "b c h w -> b h w c")
         for stage in self.stages:
             assert isinstance(stage, Stage)
@@ -89,6 +89,11 @@ class PAT(Classifier):
 
     def pool(self, features: Tensor) -> Tensor:
         return features.mean((1, 2))
+
+    def _first_norm(self) -> Any:
+        """A module that is never pruned or quantised. A replica has no `parameters()` to ask."""
+        stage: Any = self.stages[0]
+        return stage.blocks[0].norm1
 
     def _attention(self, stage: int, layer: int) -> GraphAttention:
         s = self.settings

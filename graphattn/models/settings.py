@@ -11,8 +11,8 @@ from typing import Any
 from torch import nn
 
 from graphattn.errors import InputError, check_choice, check_count, check_probability
+from graphattn.forms.ranked import SYMMETRIES
 from graphattn.graphs.builders import KNN, TopK
-from graphattn.graphs.topk import SYMMETRIES
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import as_pattern, in_gallery
 from graphattn.support.registry import Named
@@ -133,14 +133,18 @@ def _each(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _pattern_data(value: object) -> Named:
+def _pattern_data(value: object) -> Any:
+    if isinstance(value, list | tuple):  # one for each head
+        return [_pattern_data(each) for each in value]
     pattern = as_pattern(value)
     if pattern.ndim != 2:
         raise InputError(f"an image model needs a 2-D pattern, got a {pattern.ndim}-D one")
     return pattern.to_dict()
 
 
-def _graph_data(graph: object) -> Named:
+def _graph_data(graph: object) -> Any:
+    if isinstance(graph, list | tuple):  # one for each head
+        return [_graph_data(each) for each in graph]
     if isinstance(graph, Pattern) or (isinstance(graph, str) and in_gallery(graph)):
         return _pattern_data(graph)
     if type(graph) is KNN:

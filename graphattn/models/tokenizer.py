@@ -20,6 +20,9 @@ class Tokenizer(nn.Module):
             for before, after in itertools.pairwise(channels)
         )
         self.reduction: int = (2 * stride) ** len(self.convs)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         for weight in self.convs.parameters():
             nn.init.kaiming_normal_(weight)
 

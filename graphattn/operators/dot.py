@@ -12,6 +12,9 @@ from graphattn.operators.primitives import softmax_sum
 class Dot(Operator):
     """`Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ` over the edges into `i`, whatever their weights."""
 
+    reads_weights = False
+    takes_bias = True
+
     def forward(
         self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, bias: Sequence[Tensor] | None = None
     ) -> Tensor:

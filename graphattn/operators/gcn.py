@@ -3,21 +3,21 @@
 from torch import Tensor
 
 from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import widened
 from graphattn.operators.base import Operator
 from graphattn.operators.primitives import weighted_sum
+from graphattn.tensors.precision import wide
 
 
 class GCN(Operator):
     """`Σⱼ wᵢⱼ vⱼ / √(Σₖ wᵢₖ · Σₖ wₖⱼ)`."""
 
     reads_qk = False
+    attends = False
     relu = True
 
     def forward(self, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        graph = graph.evaluated()
         into, out_of = (
-            degree.masked_fill(degree == 0, 1).to(widened(v).dtype).rsqrt()[..., None]
-            for degree in graph.degrees(v.device)
+            degree.masked_fill(degree == 0, 1).rsqrt()[..., None]
+            for degree in graph.degrees(v.device, wide(v.dtype))
         )
         return (into * weighted_sum(graph, out_of * v)).to(v.dtype)

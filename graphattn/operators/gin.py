@@ -4,15 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import widened
 from graphattn.operators.base import Operator
 from graphattn.operators.primitives import weighted_sum
+from graphattn.tensors.precision import widened
 
 
 class GIN(Operator):
     """`MLP((1 + ε) vᵢ + Σⱼ≠ᵢ wᵢⱼ vⱼ / n)`; `n` counts a node's candidates on Top-k, else is 1."""
 
     reads_qk = False
+    takes_own = True
+    attends = False
     relu = True
 
     def __init__(self, heads: int, head_dim: int) -> None:
@@ -22,7 +24,12 @@ class GIN(Operator):
             nn.Linear(head_dim, head_dim), nn.ReLU(), nn.Linear(head_dim, head_dim)
         )
 
-    def forward(self, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        others = weighted_sum(graph, widened(v), self_loops=False) / graph.sum_divisor()
-        out: Tensor = self.mlp(((1 + self.eps) * v + others).to(v.dtype))
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.eps)
+
+    def forward(
+        self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, own: Tensor | None = None
+    ) -> Tensor:
+        others = weighted_sum(graph, widened(v), self_loops=False) / graph.candidates
+        out: Tensor = self.mlp(((1 + self.eps) * (v if own is None else own) + others).to(v.dtype))
         return out

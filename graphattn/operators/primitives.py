@@ -1,19 +1,28 @@
-"""The two sums that every operator rests on. All checks on their input happen here."""
+"""The three primitives that every operator rests on, and attention, which is one of them."""
 
-from collections.abc import Sequence
 from typing import Literal, overload
 
 from torch import Tensor
 
 from graphattn.backends import dispatch
-from graphattn.backends.call import Additive, Call, Dot
-from graphattn.backends.weights import weighted_graph
+from graphattn.backends.call import Additive, Call, Dot, Given, Own, Score, draw_dropout
+from graphattn.backends.weights import weighted_form
 from graphattn.errors import InputError, check_probability
-from graphattn.graphs.checks import check_alike, check_device, check_features, check_floating
-from graphattn.graphs.graph import Graph
-from graphattn.graphs.tiles import Biases, TileGraph
-
-Bias = Tensor | Sequence[Tensor]
+from graphattn.forms.base import Form
+from graphattn.graphs import scope
+from graphattn.graphs.graph import Graph, form_of
+from graphattn.graphs.scope import Scope
+from graphattn.operators.arguments import (
+    Bias,
+    additive_score,
+    check_nodes,
+    check_planes,
+    check_shared,
+    dot_score,
+    edge_values,
+)
+from graphattn.tensors.checks import check_alike, check_device, check_groups
+from graphattn.tensors.tracing import pinned
 
 
 @overload
@@ -27,6 +36,8 @@ def attention(
     *,
     dropout: float = ...,
     return_weights: Literal[False] = ...,
+    edge_bias: Tensor | None = ...,
+    scale: float | None = ...,
 ) -> Tensor: ...
 @overload
 def attention(
@@ -39,6 +50,8 @@ def attention(
     *,
     dropout: float = ...,
     return_weights: Literal[True],
+    edge_bias: Tensor | None = ...,
+    scale: float | None = ...,
 ) -> tuple[Tensor, Graph]: ...
 def attention(
     q: Tensor,
@@ -50,22 +63,30 @@ def attention(
     *,
     dropout: float = 0.0,
     return_weights: bool = False,
+    edge_bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor | tuple[Tensor, Graph]:
     """Scaled dot-product attention along the edges of `graph`: `Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ`.
 
+    Inside a layer's operator, the defaults of `backend` and `dropout` mean the layer's.
+
     Args:
-        q: `(batch, heads, nodes, head_dim)`, with any strides.
-        k: As `q`.
-        v: As `q`; its `head_dim` may differ.
+        q: `(batch, heads, graph.updates, head_dim)`, with any strides.
+        k: `(batch, heads, graph.sensors, head_dim)`. With fewer heads than `q`, each serves a group
+            of consecutive ones.
+        v: As `k`; its `head_dim` may differ.
         graph: Who hears whom. A node that hears nobody receives zero.
         bias: For a pattern, `(heads, update cells, sensor cells)`, each in row-major order of the
             kernel, or a sequence of those for several kernels.
         backend: `"auto"`, `"reference"`, `"torch"`, `"dgl"`, `"numba"` or `"triton"`.
         dropout: The probability of dropping each edge's attention.
         return_weights: Also return the graph weighted by the attention, before dropout.
+        edge_bias: `(heads, edges)` or `(batch, heads, edges)` to add to the scores, in the order of
+            `graph.edges()`.
+        scale: What to multiply `q·k` by, in place of `1/√d`.
 
     Returns:
-        `(batch, heads, nodes, head_dim)`, and the weighted graph if it was asked for.
+        `(batch, heads, graph.updates, head_dim)`, and the weighted graph if it was asked for.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -75,10 +96,38 @@ def attention(
         >>> out.shape, weighted.weights.shape
         (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 663]))
     """
-    _check_values(graph, v, q=q, k=k)
-    call = Call(graph, v, _dot(graph, v, q, k, bias), dropout=check_probability("dropout", dropout))
-    out = dispatch.run(call, backend)
-    return (out, weighted_graph(call)) if return_weights else out
+    asked, form = _in_scope(graph)
+    score = _dot(form, v, q, k, scale, bias)
+    call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
+    out = _run(asked, call, backend)
+    return (out, Graph(weighted_form(call))) if return_weights else out
+
+
+def edge_scores(
+    graph: Graph, q: Tensor, k: Tensor, *, scale: float | None = None, backend: str | None = None
+) -> Tensor:
+    """`qᵢ·kⱼ/√d` on each edge, to make a score of one's own from.
+
+    Args:
+        graph: One whose edges the whole batch shares, such as a pattern or an edge list.
+        q: As in `attention`.
+        k: As in `attention`.
+        scale: What to multiply `q·k` by, in place of `1/√d`.
+        backend: As in `attention`. By default the layer's, or else `"auto"`.
+
+    Returns:
+        `(batch, heads, edges)` in the order of `graph.edges()`, with 0 on the edges of padding.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> x = torch.tensor([1.0, 3.0]).view(1, 1, 2, 1)
+        >>> ga.edge_scores(ga.Graph.full(2), x, x).flatten()
+        tensor([1., 3., 3., 9.])
+    """
+    asked, form = _in_scope(graph)
+    check_shared(form, "edge_scores")
+    call = _checked(form, "scores", dot_score(form, q, k, scale), k, q.shape[1])
+    return dispatch.run(call, _backend(asked, backend))
 
 
 def softmax_sum(
@@ -89,16 +138,23 @@ def softmax_sum(
     additive: tuple[Tensor, Tensor] | None = None,
     bias: Bias | None = None,
     backend: str | None = None,
+    scores: Tensor | None = None,
+    edge_bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """`Σⱼ softmaxⱼ(scoreᵢⱼ) vⱼ` over the edges into each node `i`, with one kind of score.
 
     Args:
         graph: Who hears whom.
-        v: `(batch, heads, nodes, head_dim)`, as is the result.
+        v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
         dot: `(q, k)` for the score `qᵢ·kⱼ/√d + bias`, which ignores the edges' weights.
         additive: `(s, t)`, each `(batch, heads, nodes)`, for `log wᵢⱼ + LeakyReLU₀.₂(sᵢ + tⱼ)`.
         bias: As in `attention`; only with `dot`.
         backend: As in `attention`. By default the layer's, or else `"auto"`.
+        scores: Any scores, as `(heads, edges)` or `(batch, heads, edges)` in the order of
+            `graph.edges()`. −∞ removes an edge. They ignore the edges' weights.
+        edge_bias: As in `attention`; with any kind of score.
+        scale: As in `attention`; only with `dot`.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -106,31 +162,40 @@ def softmax_sum(
         >>> ga.softmax_sum(ga.Graph.full(3), v, additive=(even, even)).flatten()
         tensor([3., 3., 3.])
     """
-    scores: Dot | Additive
-    if dot is not None and additive is None:
-        _check_values(graph, v, q=dot[0], k=dot[1])
-        scores = _dot(graph, v, *dot, bias)
-    elif additive is not None and dot is None and bias is None:
-        _check_values(graph, v)
-        for name, term in zip(("the update term", "the sensor term"), additive, strict=True):
-            check_features(name, term, ndim=3)
-            check_alike(name, term, "v", v, axes=3)
-        scores = Additive(*additive)
+    asked, form = _in_scope(graph)
+    kinds = sum([kind is not None for kind in (dot, additive, scores)])
+    if kinds != 1 or (dot is None and (bias is not None or scale is not None)):
+        raise InputError(
+            "give either dot=(q, k), with any bias and scale, or additive=(s, t), or scores="
+        )
+    check_nodes(form, "sensor", "v", v)
+    score: Dot | Additive | Given
+    if dot is not None:
+        score = _dot(form, v, dot[0], dot[1], scale, bias)
+    elif additive is not None:
+        score = additive_score(form, additive, v)
     else:
-        raise InputError("give either dot=(q, k), with an optional bias, or additive=(s, t)")
-    return _run(Call(graph, v, scores, dropout=graph.options.dropout), backend)
+        score = Given(edge_values(form, "scores=", scores, v))
+    return _run(asked, _softmax_call(asked, form, score, v, edge_bias, 0.0), backend)
 
 
 def weighted_sum(
-    graph: Graph, v: Tensor, *, self_loops: bool = True, backend: str | None = None
+    graph: Graph,
+    v: Tensor,
+    *,
+    self_loops: bool = True,
+    backend: str | None = None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """`Σⱼ wᵢⱼ vⱼ` over the edges into each node `i`; `w` is 1 on an unweighted graph.
 
     Args:
         graph: Who hears whom.
-        v: `(batch, heads, nodes, head_dim)`, as is the result.
-        self_loops: Whether an edge from a node to itself counts.
+        v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
+        self_loops: Whether an edge from a node to itself counts. Two node sets have none.
         backend: As in `attention`. By default the layer's, or else `"auto"`.
+        weights: `(heads, edges)` or `(batch, heads, edges)` of any sign, in the order of
+            `graph.edges()`, in place of the graph's own. A layer's dropout acts on them.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -138,48 +203,83 @@ def weighted_sum(
         >>> ga.weighted_sum(ga.Graph.full(3), v, self_loops=False).flatten()
         tensor([8., 7., 3.])
     """
-    _check_values(graph, v)
-    return _run(Call(graph, v, None, bool(self_loops)), backend)
+    asked, form = _in_scope(graph)
+    check_nodes(form, "sensor", "v", v)
+    score = Own() if weights is None else Given(edge_values(form, "weights=", weights, v))
+    call = _checked(form, "weighted_sum", score, v, _heads(form, score, v))
+    call = call._replace(self_loops=bool(self_loops) or not form.one_set)
+    return _run(asked, call if weights is None else _with_dropout(asked, call, 0.0), backend)
 
 
-def _run(call: Call, backend: str | None) -> Tensor:
-    options = call.graph.options
-    if options.record is not None:
-        options.record.append(weighted_graph(call))
-    return dispatch.run(call, options.backend if backend is None else backend)
+def _in_scope(graph: Graph) -> tuple[Scope, Form]:
+    asked = scope.current()
+    return asked, asked.applied_to(form_of(graph))
 
 
-def _check_values(graph: Graph, v: Tensor, **others: Tensor) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError(
-            f"graph must be a Graph, such as Graph.from_pattern(pattern, grid), "
-            f"got {type(graph).__name__}"
-        )
-    for name, tensor in (*others.items(), ("v", v)):
-        check_features(name, tensor)
-        if tensor.shape[2] != graph.nodes:
-            raise InputError(
-                f"{name} has {tensor.shape[2]:,} tokens but {graph.describe()} has {graph.nodes:,}"
-            )
-    for name, tensor in graph.batch_tensors().items():
+def _backend(asked: Scope, backend: str | None) -> str:
+    return asked.backend if backend is None or backend == "auto" else backend
+
+
+def _dot(
+    form: Form, v: Tensor, q: Tensor, k: Tensor, scale: float | None, bias: Bias | None
+) -> Dot:
+    score = dot_score(form, q, k, scale, bias)
+    check_nodes(form, "sensor", "v", v)
+    check_alike("v", v, "q", q, "batch")
+    return score
+
+
+def _softmax_call(
+    asked: Scope,
+    form: Form,
+    score: Dot | Additive | Given,
+    v: Tensor,
+    edge_bias: Tensor | None,
+    dropout: float,
+) -> Call:
+    for bias in (edge_bias, asked.bias_on(form)):
+        if bias is not None:
+            bias = edge_values(form, "edge_bias=", bias, v)
+            check_planes({"edge_bias=": bias}, v, _heads(form, score, v))
+            bias = bias if score.on_edges is None else score.on_edges + bias
+            score = Given(bias) if isinstance(score, Given) else score._replace(edge_bias=bias)
+    call = _checked(form, "softmax_sum", score, v, _heads(form, score, v))
+    return _with_dropout(asked, call, dropout)
+
+
+def _heads(form: Form, score: Score, v: Tensor) -> int:
+    """The heads of the result: the update nodes', or else the most that anything has."""
+    if isinstance(score, Dot | Additive):
+        return score[0].shape[1]
+    most = (
+        len(form.parts) or form.planes()[1] if score.on_edges is None else score.on_edges.shape[1]
+    )
+    return most if most % v.shape[1] == 0 else v.shape[1]
+
+
+def _checked(form: Form, primitive: str, score: Score, v: Tensor, heads: int) -> Call:
+    heads = pinned([heads])[0]
+    check_groups("v", v, "the result", heads)
+    tensors = form.batch_tensors()
+    for name, tensor in tensors.items():
         check_device(name, tensor, "v", v)
-        if any(tensor.shape[axis] != 1 and tensor.shape[axis] != v.shape[axis] for axis in (0, 1)):
-            raise InputError(
-                f"{name} is for (batch, heads) = {tuple(tensor.shape[:2])} "
-                f"but v has {tuple(v.shape[:2])}"
-            )
+    if score.on_edges is not None:
+        tensors["the tensor of values on edges"] = score.on_edges
+    check_planes(tensors, v, heads)
+    if form.parts and len(form.parts) != heads:
+        raise InputError(f"there is a graph for each of {len(form.parts)} heads, got {heads} heads")
+    return Call(form, primitive, score, v, heads)
 
 
-def _dot(graph: Graph, v: Tensor, q: Tensor, k: Tensor, bias: Bias | None) -> Dot:
-    check_alike("k", k, "q", q, axes=4)
-    check_alike("v", v, "q", q, axes=3)
-    biases: Biases | None = None
-    if bias is not None:
-        if not isinstance(graph, TileGraph):
-            raise InputError(f"only the graph of a pattern takes a bias, got {graph!r}")
-        biases = graph.group_biases(bias, heads=q.shape[1])
-        for table in biases:
-            if table is not None:
-                check_floating("bias", table)
-                check_device("bias", table, "q", q)
-    return Dot(q, k, biases)
+def _with_dropout(asked: Scope, call: Call, dropout: float) -> Call:
+    asked.used.append("dropout")
+    if not (rate := dropout or asked.dropout):
+        return call
+    updates = call.v.shape[0], call.heads, call.form.updates
+    return call._replace(dropout=draw_dropout(rate, updates, call.form.sensors, call.v))
+
+
+def _run(asked: Scope, call: Call, backend: str | None) -> Tensor:
+    if asked.wants_weights:
+        asked.weights = weighted_form(call)
+    return dispatch.run(call, _backend(asked, backend))

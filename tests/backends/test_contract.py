@@ -16,6 +16,7 @@ from cases import (
 
 import graphattn as ga
 from graphattn.backends.dispatch import BACKENDS
+from graphattn.graphs.graph import form_of
 from graphattn.patterns import Pattern
 from graphattn.patterns.gallery import GALLERY
 
@@ -42,7 +43,7 @@ def complete(request, device):
 
 
 def biases_for(graph, heads, device):
-    shapes = graph.kernel_shapes()
+    shapes = form_of(graph).kernel_shapes()
     return [torch.randn(heads, *shape[1:], device=device, requires_grad=True) for shape in shapes]
 
 
@@ -276,7 +277,7 @@ def test_bfloat16_autocast(backend, device, path):
         assert (got.float() - wanted).norm() <= allowed
 
 
-@pytest.mark.parametrize("name", ["torch", "numba"])
+@pytest.mark.parametrize("name", ["reference", "torch", "numba"])
 @pytest.mark.parametrize("pattern", ["octagon", "cross", "shifted_window(4)"])
 @pytest.mark.parametrize("node", [0, 22, 44])
 def test_a_nan_reaches_only_those_who_hear_it(device, name, pattern, node):
@@ -323,14 +324,11 @@ def test_dropout_drops_edges_and_keeps_the_mean(complete, device, graph):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_a_forced_back_end_says_why_it_cannot_run(device, name):
-    if name not in BACKENDS:
-        pytest.skip("not built")
+def test_a_forced_back_end_says_why_it_cannot_run(device, name, monkeypatch):
     skip_unless_available(name, device)
     x, graph = torch.randn(1, 1, 4, 8, device=device), ga.Graph.from_pattern("window", (2, 2))
-    with pytest.raises(ValueError, match="fuses only pattern"):
-        ga.weighted_sum(graph, x, backend=name)
     with pytest.raises(ValueError, match="float64"):
         ga.attention(x.double(), x.double(), x.double(), graph, backend=name)
-    with pytest.raises(ValueError, match="dropout"):
-        ga.attention(x, x, x, graph, backend=name, dropout=0.1)
+    monkeypatch.delitem(BACKENDS[name].paths(), ("tiles", "softmax_sum", "dot"))
+    with pytest.raises(ValueError, match="no path for softmax_sum with the score 'dot'"):
+        ga.attention(x, x, x, graph, backend=name)

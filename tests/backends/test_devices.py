@@ -4,13 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cases import needs_dgl
+from cases import call_of, needs_dgl
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphattn as ga
 from graphattn.backends import dgl, dispatch
-from graphattn.backends.call import Call
 from graphattn.models.presets import PRESETS
 from graphattn.patterns import Pattern
 
@@ -87,9 +86,9 @@ def test_every_preset(name):
 @needs_dgl
 def test_cuda_tensors_with_a_dgl_for_the_cpu(monkeypatch):
     monkeypatch.setattr(dgl, "has_cuda", lambda: False)
-    v = SimpleNamespace(device=torch.device("cuda:0"), is_cuda=True)
+    v = SimpleNamespace(device=torch.device("cuda:0"), is_cuda=True, shape=(1, 1, 3, 1))
     monkeypatch.setattr(dgl, "Tensor", SimpleNamespace)  # or it is refused as a traced tensor
-    call = Call(ga.Graph.from_edge_index(torch.tensor([[0], [1]]), 3), v, None)
+    call = call_of(ga.Graph.from_edge_index(torch.tensor([[0], [1]]), 3), v)
     with pytest.raises(ValueError, match=r"CPU only.*DGL 2\.3\.0.*install_dgl_cuda\.sh"):
         dispatch.choose(call, "dgl")
     assert dispatch.choose(call, "auto") == "torch"

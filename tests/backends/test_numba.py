@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_agrees, random_pattern, results, skip_unless_available
+from cases import assert_agrees, call_of, random_pattern, results, skip_unless_available
 
 import graphattn as ga
 from graphattn.backends import dispatch
-from graphattn.backends.call import Additive, Call, Dot
+from graphattn.backends.call import Additive
+from graphattn.graphs.graph import form_of
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +45,9 @@ def python(code, **environment):
 def test_auto_picks_it_for_the_hot_paths_only():
     x, tiles = torch.randn(1, 1, 6, 8), ga.Graph.from_pattern("octagon", (2, 3))
     terms = Additive(x[..., 0], x[..., 1])
-    assert dispatch.choose(Call(tiles, x, Dot(x, x, None)), "auto") == "numba"
-    assert dispatch.choose(Call(ga.TopK(2)(x, x), x, terms), "auto") == "numba"
-    assert dispatch.choose(Call(tiles, x, terms), "auto") == "torch"
+    assert dispatch.choose(call_of(tiles, x), "auto") == "numba"
+    assert dispatch.choose(call_of(ga.TopK(2)(x, x), x, terms), "auto") == "numba"
+    assert dispatch.choose(call_of(tiles, x, terms), "auto") == "torch"
 
 
 @pytest.mark.parametrize("count", [2, 5])
@@ -110,7 +111,7 @@ def test_compiles_without_a_graph_break(layer):
 
 
 def test_the_operators_describe_themselves_truly():
-    from graphattn.backends.numba import ops  # noqa: F401 (defines them)
+    from graphattn.backends.numba import table  # noqa: F401 (defines them)
 
     q, k, v = (torch.randn(5, 6, 2, 2).permute(3, 2, 1, 0).requires_grad_() for _ in range(3))
     bias, terms = torch.randn(2, 1, 6, 6, requires_grad=True), torch.randn(2, 2, 2, 6)
@@ -176,7 +177,7 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
     outputs = []
     for name in ("octagon", "cross", "neighbourhood(3)", "window(3)"):
         graph = ga.Graph.from_pattern(name, grid)
-        bias = fenced(2, *graph.kernel_shapes()[0][1:], at_end=at_end)
+        bias = fenced(2, *form_of(graph).kernel_shapes()[0][1:], at_end=at_end)
         outputs.append(ga.attention(q, k, v, graph, bias, "numba"))
     builder = ga.TopK(2, calibrate=grid)
     for table in builder.parameters():

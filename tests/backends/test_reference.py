@@ -1,6 +1,5 @@
 """`reference` against cases worked by hand, against loops, and against DGL's own layers."""
 
-import dataclasses
 import math
 
 import pytest
@@ -8,7 +7,8 @@ import torch
 from cases import needs_dgl
 
 import graphattn as ga
-from graphattn.graphs.dgl_import import import_dgl
+from graphattn.backends.dgl_import import import_dgl
+from graphattn.graphs import scope
 from graphattn.operators import OPERATORS
 from graphattn.patterns import Pattern
 
@@ -20,8 +20,7 @@ def column(*values):
 
 
 def on_reference(op, graph, v):
-    graph = dataclasses.replace(graph, options=graph.options._replace(backend="reference"))
-    return op(graph, v, v, v)
+    return scope.within(scope.Scope("reference"), lambda: op(graph, v, v, v))
 
 
 @pytest.fixture

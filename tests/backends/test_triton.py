@@ -5,6 +5,7 @@ import torch
 from cases import assert_agrees, ranked_apart, results, scattered, skip_unless_available
 
 import graphattn as ga
+from graphattn.graphs.graph import form_of
 from graphattn.patterns import Pattern
 
 
@@ -16,7 +17,8 @@ def _available(device):
 def dot_case(graph, device, batch=1, heads=1, dim=16, dtype=torch.float32, variants=False):
     leaves = [torch.randn(batch, heads, graph.nodes, dim) for _ in range(3)]
     leaves += [
-        torch.randn(heads, *shape[0 if variants else 1 :]) for shape in graph.kernel_shapes()
+        torch.randn(heads, *shape[0 if variants else 1 :])
+        for shape in form_of(graph).kernel_shapes()
     ]
     leaves = [x.to(dtype).float().to(device).requires_grad_() for x in leaves]
 
@@ -64,7 +66,7 @@ def test_a_batch_that_ends_inside_a_run_of_samples(device):
 
 def test_a_bias_for_each_slide_of_a_kernel(device):
     graph = ga.Graph.from_pattern(Pattern.from_ascii("s s U s", ndim=1, border="slide"), 6)
-    assert graph.kernel_shapes()[0].variants > 1
+    assert form_of(graph).kernel_shapes()[0].variants > 1
     assert_agrees(*dot_case(graph, device, heads=2, variants=True), "triton")
 
 
@@ -140,7 +142,7 @@ def test_compiles_without_a_graph_break(device, graph, op):
 
 
 def test_the_operators_describe_themselves_truly(device):
-    from graphattn.backends.triton import ops  # noqa: F401 (it defines them)
+    from graphattn.backends.triton import table as _  # noqa: F401 (it defines them)
 
     q, k, v = (scattered(1, 2, 5, 3, layout=layout, device=device) for layout in (1, 2, 3))
     bias, terms, table = (
@@ -156,7 +158,9 @@ def test_the_operators_describe_themselves_truly(device):
         torch.library.opcheck(forward, inputs, test_utils=utilities)
         with torch.no_grad():
             kept = forward(*inputs)
-            torch.library.opcheck(backward, (v, kept, *inputs), test_utils="test_faketensor")
+            torch.library.opcheck(
+                backward, (v, kept, "q k v", *inputs), test_utils="test_faketensor"
+            )
 
 
 def test_it_refuses_when_determinism_is_demanded(device):

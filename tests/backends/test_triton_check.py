@@ -5,14 +5,16 @@ import random
 
 import pytest
 import torch
+from cases import call_of
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphattn as ga
 from graphattn.backends import dispatch, fused, triton
-from graphattn.backends.call import Additive, Call, Dot
+from graphattn.backends.call import Additive, Dot
 from graphattn.backends.triton import cases, check
+from graphattn.graphs.graph import form_of
 
 pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.skipif(bool(fused.torch_problem()), reason=str(fused.torch_problem()))
@@ -27,41 +29,49 @@ def _unchecked(monkeypatch, device):
 
 
 @pytest.fixture
-def ops(device):
+def paths(device):
     # Unlike `skip_unless_available`, this does not skip where the check fails.
     if reason := triton._device_problem(device):
         pytest.skip(reason)
-    from graphattn.backends.triton import ops
+    return triton.paths()
 
-    return ops
+
+def problem(call, dtype):
+    kind = cases.TopKCase if call.form.kind == "ranked" else cases.TileCase
+    return check.problem(call, kind, dtype)
+
+
+def spoil(monkeypatch, paths, call, change):
+    path = paths[call.key]
+    monkeypatch.setitem(paths, call.key, path._replace(run=lambda call: change(path.run(call))))
 
 
 def call_on(path, device):
     x = torch.zeros(1, 1, 6, 16, device=device)
     if path == "topk":
         graph = ga.TopK(2, calibrate=(6,)).to(device)(x, x)
-        return Call(graph, x, Additive(x[..., 0], x[..., 0]))
+        return call_of(graph, x, Additive(x[..., 0], x[..., 0]))
     graph = ga.Graph.from_pattern("octagon", (2, 3))
-    biases = graph.group_biases(x.new_zeros(1, 12, 24), heads=1)
-    return Call(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, biases))
+    biases = form_of(graph).group_biases(x.new_zeros(1, 12, 24), heads=1)
+    return call_of(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, 0.25, biases))
 
 
 @pytest.mark.parametrize("dtype", fused.DTYPES)
 @pytest.mark.parametrize("path", ["pattern", "topk"])
-def test_the_kernels_pass(ops, device, path, dtype):
-    assert check.problem(call_on(path, device), dtype) is None
+def test_the_kernels_pass(paths, device, path, dtype):
+    assert problem(call_on(path, device), dtype) is None
 
 
-def test_it_runs_once_and_leaves_the_random_state_alone(ops, device, monkeypatch):
-    runs, run = [], ops.run
-    monkeypatch.setattr(ops, "run", lambda *args: runs.append(args) or run(*args))
+def test_it_runs_once_and_leaves_the_random_state_alone(paths, device, monkeypatch):
+    runs = []
+    spoil(monkeypatch, paths, call_on("topk", device), lambda out: runs.append(out) or out)
 
     def state():
         on_gpus = torch.cuda.get_rng_state_all() if device.type == "cuda" else []
         return random.getstate(), [x.tolist() for x in (torch.get_rng_state(), *on_gpus)]
 
     call, before = call_on("topk", device), state()
-    assert [check.problem(call, torch.float32) for _ in range(2)] == [None, None]
+    assert [problem(call, torch.float32) for _ in range(2)] == [None, None]
     assert len(runs) == 1
     assert state() == before
 
@@ -75,17 +85,17 @@ def test_it_runs_once_and_leaves_the_random_state_alone(ops, device, monkeypatch
         lambda: torch.device("meta"),
     ],
 )
-def test_it_does_not_feel_the_callers_mode(ops, device, mode):
+def test_it_does_not_feel_the_callers_mode(paths, device, mode):
     call = call_on("topk", device)
     with mode():
-        assert check.problem(call, torch.float32) is None
+        assert problem(call, torch.float32) is None
 
 
-def test_it_does_not_disturb_checkpointing_or_compiling(ops, device):
+def test_it_does_not_disturb_checkpointing_or_compiling(paths, device):
     call, x = call_on("topk", device), torch.ones(1, requires_grad=True)
 
     def block(x, dtype):
-        assert check.problem(call, dtype) is None
+        assert problem(call, dtype) is None
         return x * x
 
     checkpoint(block, x, torch.float32, use_reentrant=False).backward()
@@ -120,13 +130,13 @@ def no_compiler(out):
     ],
 )
 def test_a_faulty_kernel_is_caught_and_reported_once(
-    ops, device, monkeypatch, recwarn, fault, said
+    paths, device, monkeypatch, recwarn, fault, said
 ):
-    run, call = ops.run, call_on("topk", device)
-    monkeypatch.setattr(ops, "run", lambda *args: fault(run(*args)))
+    call = call_on("topk", device)
+    spoil(monkeypatch, paths, call, fault)
     with pytest.warns(RuntimeWarning, match=f"Top-k .* {said}.*uses torch instead"):
-        reason = check.problem(call, torch.float32)
-    assert check.problem(call, torch.float32) == reason is not None
+        reason = problem(call, torch.float32)
+    assert problem(call, torch.float32) == reason is not None
     assert not [warning for warning in recwarn if "Triton" in str(warning.message)]
 
 
@@ -145,13 +155,13 @@ def pretend_gpu(monkeypatch, fault=None, capability=(9, 0), capturing=False):
             "is_current_stream_capturing": capturing,
         }.items():
             patch.setattr(torch.cuda, name, lambda *args, value=value: value)
-        yield Call(ga.Graph.from_pattern("octagon", (2, 3)), x, Dot(x, x, None))
+        yield call_of(ga.Graph.from_pattern("octagon", (2, 3)), x)
 
 
 def test_auto_takes_kernels_that_pass(monkeypatch):
     with pretend_gpu(monkeypatch) as call:
         assert dispatch.choose(call, "auto") == "triton"
-        assert dispatch.choose(call._replace(graph=ga.Graph.full(6)), "auto") == "torch"
+        assert dispatch.choose(call._replace(form=form_of(ga.Graph.full(6))), "auto") == "torch"
         assert triton.status().startswith("works on a test GPU")
         with FlopCounterMode(display=False):
             assert dispatch.choose(call, "auto") == "torch"
@@ -190,7 +200,7 @@ def test_cpu_tensors_need_the_interpreter_and_auto_never_takes_it(monkeypatch):
         dispatch.choose(call, "triton")
 
 
-def test_the_status_of_this_machine(ops, device):
+def test_the_status_of_this_machine(paths, device):
     if device.type == "cuda":
         assert triton.status().startswith("works on")
     else:

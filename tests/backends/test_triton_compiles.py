@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.backends import dispatch, fused
-from graphattn.graphs.topk import MAX_NODES, TopKGraph
+from graphattn.backends import dispatch, fused, triton
+from graphattn.forms.ranked import MAX_NODES
 from graphattn.models.presets import PRESETS
 from graphattn.patterns import octagon
 
@@ -53,9 +53,11 @@ def calls_of_the_presets(monkeypatch):
     calls = []
 
     def record(call, backend):
-        graph, (_, heads, nodes, dim) = call.graph, call.v.shape
+        graph, (_, heads, nodes, dim) = call.form, call.v.shape
         assert fused.refusal(call) is None
-        if isinstance(graph, TopKGraph):
+        assert call.key in triton.paths()
+        assert triton.paths()[call.key].refusal(call) is None
+        if graph.kind == "ranked":
             sizes = {"nodes": nodes}
         else:
             sizes = {"pattern": graph.pattern, "grid": graph.grid}

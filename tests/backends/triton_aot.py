@@ -13,9 +13,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from graphattn.backends.fused import TopKSettings
+from graphattn.backends.pairs import TopKSettings
 from graphattn.backends.triton import launch, tiles, topk
-from graphattn.graphs.tiles import tile_graph
+from graphattn.forms.tiles import lay_out
 
 META = torch.device("meta")
 
@@ -26,14 +26,14 @@ def features(dtype, batch, heads, nodes, dim):
 
 
 def run_tiles(dtype, heads, dim, grid, pattern, batch=128, leaders=0, bias=True, mask=False):
-    graph = tile_graph(pattern, grid, leaders)
-    x = features(dtype, batch, heads, graph.nodes, dim)
+    graph = lay_out(pattern, grid, None, leaders)
+    x = features(dtype, batch, heads, graph.sensors, dim)
     biases = [
         torch.empty(heads, variants, updates, leaders + sensors, device=META)
         for variants, updates, sensors in graph.kernel_shapes()
         if bias
     ]
-    mask = torch.empty(batch, graph.nodes, dtype=torch.bool, device=META) if mask else None
+    mask = torch.empty(batch, graph.sensors, dtype=torch.bool, device=META) if mask else None
     inputs = (x, x, x, biases, mask, graph.groups(META))
     tiles.backward(x, *tiles.forward(*inputs), *inputs)
 

@@ -5,7 +5,8 @@ from cases import needs_dgl
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphattn as ga
-from graphattn.graphs import caching, tables
+from graphattn.forms import tables
+from graphattn.tensors import caching
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_tables_first_made_in_inference_mode_serve_training():
 
 def test_the_cache_of_tables_is_bounded():
     def table(length):
-        return tables.groups("", (length,), 0, torch.device("cpu"))
+        return tables.groups(("", (length,), (length,), 0), torch.device("cpu"))
 
     first = table(1)
     assert table(1) is first

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import graphattn as ga
+from graphattn.graphs.graph import form_of
 from graphattn.layers import linear
 from graphattn.patterns import (
     Kernel,
@@ -79,7 +80,8 @@ def test_a_relative_bias_depends_on_the_offset_alone(graph, grid):
     for index, table in enumerate(layer.bias.parameters()):
         table.data = torch.arange(table.numel()).view_as(table) + 1000.0 * index
     built = layer.builder(*[torch.zeros(1, 1, grid[0] * grid[1], 4)] * 2, grid)
-    values = built.edge_bias(built.group_biases(layer.bias(built), 1))[0].tolist()
+    form = form_of(built)
+    values = form.bias_on_edges(form.group_biases(layer.bias(form, grid), 1))[0].tolist()
     seen = {
         (value // 1000, s // grid[1] - u // grid[1], s % grid[1] - u % grid[1], value)
         for s, u, value in zip(*(x.tolist() for x in built.edges()), values, strict=True)
@@ -141,18 +143,18 @@ def test_a_users_builder_and_operator_by_name():
     torch.testing.assert_close(layer(x), layer.proj((x @ x.mT > 0.5).float() @ layer.v(x)))
     layer.backend = "numba"  # it reaches the primitives without the operator's help
     with pytest.raises(ValueError, match="'numba' back end cannot run"):
-        layer(x)
+        layer.double()(x.double())
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_linear_layer_on_onednn_is_a_linear_layer(monkeypatch, bias):
-    layer = linear.Linear(96, 160, bias=bias)
+    layer = torch.nn.Linear(96, 160, bias=bias)
     x = torch.randn(96, 100, 3).permute(2, 1, 0).requires_grad_()
     leaves, outcomes = (x, *layer.parameters()), []
     for prefer in (True, False):
         monkeypatch.setattr(linear, "PREFER_ONEDNN", prefer)
-        out = layer(x)
+        out = linear.quickly(layer, x)
         assert ("OneDNN" in out.grad_fn.name()) == prefer
         first = torch.autograd.grad(out.square().mean(), leaves, retain_graph=True)
         again = torch.autograd.grad(out.square().mean(), x, create_graph=True)[0]

@@ -13,8 +13,7 @@ TOKENS = torch.zeros(2, 5, 9, 8)
 
 @pytest.fixture(autouse=True)
 def _no_kernel_runs(monkeypatch):
-    for module in dispatch.BACKENDS.values():
-        monkeypatch.setattr(module, "run", lambda call: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(dispatch, "_path", lambda *args: pytest.fail("a kernel ran"))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_attention(change, message):
 def test_softmax_sum():
     with pytest.raises(ValueError, match="either dot"):
         ga.softmax_sum(GRAPH, X)
-    with pytest.raises(ValueError, match=r"the sensor term and v must agree.*\(2, 3, 44\)"):
+    with pytest.raises(ValueError, match=r"the sensor term has 44 tokens but .* has 45"):
         ga.softmax_sum(GRAPH, X, additive=(X[..., 0], X[:, :, 1:, 0]))
 
 

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graphattn.backends import fused
+from graphattn.tensors.caching import EMPTIERS
+from graphattn.tensors.private import is_profiling
 
 LEAST_BYTES = 2**20
 MOST_IDLE_BYTES = 2**29
@@ -21,6 +23,7 @@ _LINE = 64
 
 # Each use is one atomic step with no lock, since a result may be freed in any thread at any time.
 _idle: collections.deque[tuple[int, object, NDArray[np.uint8]]] = collections.deque()
+EMPTIERS.append(_idle.clear)
 
 
 def new_features(like: Tensor, batch: int | None = None) -> Tensor:
@@ -28,7 +31,7 @@ def new_features(like: Tensor, batch: int | None = None) -> Tensor:
     own_batch, heads, nodes, dim = like.shape
     shape = (own_batch if batch is None else batch, heads, nodes, dim)
     size = 4 * shape[0] * heads * nodes * dim
-    profiled = torch.autograd.profiler._is_profiler_enabled  # it sees only torch's own memory
+    profiled = is_profiling()  # it sees only torch's own memory
     if profiled or not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
         return fused.new_features(like, batch)
     block = _take(size)

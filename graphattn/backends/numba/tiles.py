@@ -25,7 +25,7 @@ from graphattn.backends.numba.simd import WIDTH
 from graphattn.backends.numba.tile_cells import Sizes, Tables
 from graphattn.backends.numba.tile_softmax import Bias
 from graphattn.backends.numba.tile_sums import Spills, Sum
-from graphattn.graphs.tables import Group
+from graphattn.forms.tables import Group
 
 _NO_SUM = Sum(NOWHERE, NOWHERE, ints_at(None))
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graphattn.backends.fused import TopKSettings
 from graphattn.backends.numba import topk_kernels as kernels
 from graphattn.backends.numba.job import (
     NOWHERE,
@@ -20,7 +19,8 @@ from graphattn.backends.numba.job import (
 from graphattn.backends.numba.launch import launch, task_count
 from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.topk_rows import Calibration, Setup
-from graphattn.graphs.topk import SYMMETRIES
+from graphattn.backends.pairs import TopKSettings
+from graphattn.forms.ranked import SYMMETRIES
 
 
 def forward(

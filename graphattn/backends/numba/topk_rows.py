@@ -25,7 +25,7 @@ from graphattn.backends.numba.simd import (
     total,
     where,
 )
-from graphattn.graphs.topk import MIN_WEIGHT, SYMMETRIES
+from graphattn.forms.ranked import MIN_WEIGHT, SYMMETRIES
 
 _NONE, _UPPER, _ALL = (SYMMETRIES.index(name) for name in ("none", "upper", "all"))
 

@@ -1,20 +1,24 @@
-"""Plain torch operations: any device, exportable."""
+"""Plain torch operations: any device, any derivative, exportable."""
 
-from torch import Tensor
-
-from graphattn.backends import reference
 from graphattn.backends.call import Call
-from graphattn.backends.torch import edges, tiles
-from graphattn.graphs.tiles import TileGraph
+from graphattn.backends.table import Path, Table, per_sample, shared
+from graphattn.backends.torch import dense, edges, tiles
+from graphattn.backends.torch.tiles import is_ordinary
+
+__all__ = ["is_ordinary", "paths", "refusal"]
+
+_PATHS = {
+    **shared("tiles", Path(tiles.run)),
+    **shared("edges", Path(edges.run)),
+    **per_sample("dense", Path(dense.run)),
+    **per_sample("ranked", Path(dense.run)),
+    **per_sample("chosen", Path(tiles.run)),
+}
+
+
+def paths() -> Table:
+    return _PATHS
 
 
 def refusal(call: Call) -> str | None:
     return None
-
-
-def run(call: Call) -> Tensor:
-    if isinstance(call.graph, TileGraph):
-        return tiles.run(call, call.graph)
-    if call.graph.per_sample:  # these graphs are dense, so the equations are the fast way
-        return reference.run(call)
-    return edges.run(call)

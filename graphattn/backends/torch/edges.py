@@ -1,68 +1,81 @@
 """Edge lists as a gather and a scatter."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, prepared
-from graphattn.graphs.numerics import log_weights
-from graphattn.graphs.tiles import TileGraph
+from graphattn.backends.call import NEGATIVE_SLOPE, Call, prepared
+from graphattn.tensors.softmax import log_weights, segment_softmax
 
 
 def run(call: Call) -> Tensor:
     call = prepared(call)
-    sensor, update = call.graph.edge_list(call.v.device)
-    messages = F.dropout(coefficients(call), call.dropout)[..., None] * call.v[:, :, sensor]
-    return torch.zeros_like(call.v).scatter_add(2, update[:, None].expand_as(messages), messages)
+    if call.primitive == "scores":
+        return on_live_edges(call, _of_nodes(call), 0)
+    sensor, update = call.form.edge_list(call.v.device)
+    messages = dropped(call, coefficients(call))[..., None] * call.v[:, :, sensor]
+    zeros = messages.new_zeros(*messages.shape[:2], call.form.updates, messages.shape[-1])
+    return zeros.scatter_add(2, update[:, None].expand_as(messages), messages)
 
 
 def coefficients(call: Call) -> Tensor:
     """`(…, edges)`: how much of its sensor's value each edge carries."""
-    sensor, update = call.graph.edge_list(call.v.device)
-    scores = call.scores
-    if isinstance(scores, Dot):
-        q, k = scores.q[:, :, update], scores.k[:, :, sensor]
-        logits = (q * k).sum(-1) / math.sqrt(q.shape[-1])
-    elif isinstance(scores, Additive):
-        logits = F.leaky_relu(
-            scores.update[..., update] + scores.sensor[..., sensor], NEGATIVE_SLOPE
-        )
-    else:
+    if call.primitive == "weighted_sum":
         return plain_coefficients(call)
-    terms = edge_terms(call)
-    return _softmax(logits if terms is None else logits + terms, update, call.graph.nodes)
+    logits, terms = _of_nodes(call), edge_terms(call)
+    update = call.form.edge_list(call.v.device)[1]
+    return segment_softmax(logits if terms is None else logits + terms, update, call.form.updates)
 
 
 def plain_coefficients(call: Call) -> Tensor:
     """`(…, edges)`: the weights of a plain sum, 0 on the edges that it leaves out."""
-    graph, v = call.graph, call.v
-    sensor, update = graph.edge_list(v.device)
-    weights = v.new_ones(len(sensor)) if graph.weights is None else graph.weights.to(v)
-    weights = weights if call.self_loops else weights * (sensor != update)
-    live = graph.live_edges(v.device)
-    return weights if live is None else weights * live
+    sensor, update = call.form.edge_list(call.v.device)
+    weights = call.score.on_edges
+    weights = call.form.edge_weights(call.v.device) if weights is None else weights
+    weights = call.v.new_ones(len(sensor)) if weights is None else weights.to(call.v.dtype)
+    weights = weights if call.self_loops else torch.where(sensor != update, weights, 0)
+    return on_live_edges(call, weights, 0)
 
 
 def edge_terms(call: Call) -> Tensor | None:
-    """`(…, edges)` to add to the scores: bias or log weights, and −∞ on the edges of padding."""
-    graph, scores, terms = call.graph, call.scores, None
-    if isinstance(scores, Dot) and scores.biases is not None:
-        assert isinstance(graph, TileGraph)
-        terms = graph.edge_bias(scores.biases)
-    elif isinstance(scores, Additive) and graph.weights is not None:
-        terms = log_weights(graph.weights.to(call.v))
-    if (live := graph.live_edges(call.v.device)) is None:
+    """`(…, edges)`: the edges' own part of the scores, and −∞ on those of padding."""
+    score: Any = call.score
+    terms: Tensor | None = None
+    if score.kind == "dot" and score.tables is not None:
+        terms = call.form.bias_on_edges(score.tables)
+    elif (
+        score.kind == "additive" and (weights := call.form.edge_weights(call.v.device)) is not None
+    ):
+        terms = log_weights(weights.to(call.v.dtype))
+    if score.on_edges is not None:
+        terms = score.on_edges if terms is None else terms + score.on_edges
+    if not call.form.masked:
         return terms
-    return torch.where(live, call.v.new_zeros(()) if terms is None else terms, -math.inf)
+    return on_live_edges(call, call.v.new_zeros(()) if terms is None else terms, -math.inf)
 
 
-def _softmax(logits: Tensor, update: Tensor, nodes: int) -> Tensor:
-    """A softmax over the edges into each node."""
-    index = update.expand_as(logits)
-    lowest = logits.new_full((*logits.shape[:-1], nodes), torch.finfo(logits.dtype).min)
-    peak = lowest.scatter_reduce(-1, index, logits.detach(), "amax")
-    raised = (logits - peak[..., update]).exp()
-    total = torch.zeros_like(lowest).scatter_add(-1, index, raised)
-    return raised / total.masked_fill(total == 0, 1)[..., update]
+def on_live_edges(call: Call, values: Tensor, otherwise: float) -> Tensor:
+    live = call.form.live_edges(call.v.device)
+    return values if live is None else torch.where(live, values, otherwise)
+
+
+def dropped(call: Call, alpha: Tensor) -> Tensor:
+    if (dropout := call.dropout) is None:
+        return alpha
+    sensor, update = call.form.edge_list(call.v.device)
+    return dropout.applied(alpha, dropout.update_keys[..., update], dropout.sensor_keys[sensor])
+
+
+def _of_nodes(call: Call) -> Tensor:
+    """The part of the scores that comes from the nodes at the two ends."""
+    sensor, update = call.form.edge_list(call.v.device)
+    score: Any = call.score
+    if score.kind == "dot":
+        products: Tensor = (score.q[:, :, update] * score.k[:, :, sensor]).sum(-1) * score.scale
+        return products
+    if score.kind == "additive":
+        return F.leaky_relu(score.update[..., update] + score.sensor[..., sensor], NEGATIVE_SLOPE)
+    return call.v.new_zeros(())

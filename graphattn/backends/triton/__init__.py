@@ -4,17 +4,14 @@ import importlib.util
 import os
 
 import torch
-from torch import Tensor
 
 from graphattn.backends import fused
-from graphattn.backends.call import Call, Dot
+from graphattn.backends.call import Call
+from graphattn.backends.table import Table
 from graphattn.backends.triton import check
-from graphattn.graphs.caching import constant
-from graphattn.graphs.tiles import TileGraph
-from graphattn.graphs.topk import TopKGraph
+from graphattn.tensors.private import constant
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
-_MOST_NODES_OF_FULL_ATTENTION = 1024
 _OLDEST_GPU = (8, 0)
 
 
@@ -23,24 +20,13 @@ def refusal(call: Call) -> str | None:
         return reason
     if torch.are_deterministic_algorithms_enabled():
         return "it sums gradients in no fixed order, and deterministic algorithms are switched on"
-    return check.problem(call, _common_dtype(call)) if call.v.is_cuda else None
+    return None
 
 
-def pays_off(call: Call) -> bool:
-    """False for ordinary attention, which is SDPA's own case, unless it is small and biased."""
-    if fused.watched():
-        return False
-    graph, scores = call.graph, call.scores
-    if not isinstance(graph, TileGraph) or graph.pattern or graph.mask is not None:
-        return True
-    biased = isinstance(scores, Dot) and scores.biases is not None
-    return biased and graph.nodes <= _MOST_NODES_OF_FULL_ATTENTION
+def paths() -> Table:
+    from graphattn.backends.triton.table import PATHS
 
-
-def run(call: Call) -> Tensor:
-    from graphattn.backends.triton import ops
-
-    return ops.run(call, _common_dtype(call))
+    return PATHS
 
 
 def status() -> str:
@@ -77,10 +63,3 @@ def _device_problem(device: torch.device) -> str | None:
 
 def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-
-
-def _common_dtype(call: Call) -> torch.dtype:
-    """That of `q`, `k` and `v`; float32 where autocast let them differ."""
-    source = call.scores if isinstance(call.scores, Dot) else call.graph
-    assert isinstance(source, Dot | TopKGraph)
-    return call.v.dtype if source.q.dtype == source.k.dtype == call.v.dtype else torch.float32

@@ -1,8 +1,6 @@
 """The first-use check: no kernel serves a GPU before it has agreed with `torch` there."""
 
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,10 +8,11 @@ from torch import Tensor
 
 from graphattn.backends import torch as plain_torch
 from graphattn.backends.call import Call
-from graphattn.backends.fused import tf32_allowed
-from graphattn.backends.triton.cases import PRESET_CASES, Case, TileCase, TopKCase, fields_like
-from graphattn.graphs.caching import constant
-from graphattn.graphs.tiles import TileGraph
+from graphattn.backends.table import Table
+from graphattn.backends.triton.cases import PRESET_CASES, Case
+from graphattn.tensors.precision import tf32_allowed
+from graphattn.tensors.private import constant
+from graphattn.tensors.tracing import aside
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """How far a result may be from float64's, relative to its norm. TF32 gets float16's."""
@@ -21,10 +20,10 @@ _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _outcomes: dict[tuple[object, ...], str | None] = {}
 
 
-def problem(call: Call, dtype: torch.dtype) -> str | None:
-    """Why the kernels for `call` cannot be trusted on its device, or None."""
-    for fields in fields_like(call):
-        if reason := _problem(isinstance(call.graph, TileGraph), call.v.device, dtype, *fields):
+def problem(call: Call, kind: type[Case], dtype: torch.dtype) -> str | None:
+    """Why the kernels for `call`, which cases of `kind` try, cannot be trusted on its device."""
+    for fields in kind.fields_like(call):
+        if reason := _problem(kind, call.v.device, dtype, *fields):
             return reason
     return None
 
@@ -37,8 +36,8 @@ def survey(device: torch.device) -> list[str]:
 
 
 @constant
-def _problem(tiled: bool, device: torch.device, dtype: torch.dtype, *fields: Any) -> str | None:
-    return _outcome(TileCase(*fields) if tiled else TopKCase(*fields), device, dtype)
+def _problem(kind: Any, device: torch.device, dtype: torch.dtype, *fields: Any) -> str | None:
+    return _outcome(kind(*fields), device, dtype)
 
 
 def _outcome(case: Case, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -47,11 +46,8 @@ def _outcome(case: Case, device: torch.device, dtype: torch.dtype) -> str | None
     if key not in _outcomes:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return "its first-use check cannot run while a CUDA graph is captured; warm up first"
-        # Autocast, inference mode, checkpointing's hooks and tracing all belong to a thread, so a
-        # new one neither feels the caller's nor disturbs them.
         tolerance = _TOLERANCES[torch.float16 if tf32 else dtype]
-        with ThreadPoolExecutor(1) as thread:
-            fault = thread.submit(_fault, case, device, dtype, tolerance).result()
+        fault = aside(_fault, case, device, dtype, tolerance)
         _outcomes[key] = reason = fault and f"{case.title()} in {dtype} on {device} {fault}"
         if reason:
             message = f'the Triton kernel for {reason}; backend="auto" uses torch instead'
@@ -61,10 +57,10 @@ def _outcome(case: Case, device: torch.device, dtype: torch.dtype) -> str | None
 
 def _fault(case: Case, device: torch.device, dtype: torch.dtype, tolerance: float) -> str | None:
     try:
-        from graphattn.backends.triton import ops
+        from graphattn.backends.triton.table import PATHS
 
-        found = _results(lambda call: ops.run(call, dtype), case, device, dtype, torch.float32)
-        expected = _results(plain_torch.run, case, device, torch.float64, torch.float64)
+        found = _results(PATHS, case, device, dtype, torch.float32)
+        expected = _results(plain_torch.paths(), case, device, torch.float64, torch.float64)
         # A norm below 1 counts as 1, since a gradient can be exactly zero.
         errors = [
             (a - b).norm() / b.norm().clamp(min=1) for a, b in zip(found, expected, strict=True)
@@ -79,7 +75,7 @@ def _fault(case: Case, device: torch.device, dtype: torch.dtype, tolerance: floa
 
 
 def _results(
-    run: Callable[[Call], Tensor],
+    paths: Table,
     case: Case,
     device: torch.device,
     feature_dtype: torch.dtype,
@@ -96,7 +92,8 @@ def _results(
         leaves.append(leaf)
         return leaf
 
-    out = run(case.call(draw))
+    call = case.call(draw)._replace(forced=True)
+    out = paths[call.key].run(call)
     inputs, d_out = list(leaves), draw(*out.shape).detach().to(out.dtype)
     with torch.autograd.set_multithreading_enabled(False):  # the device's thread may be the caller
         gradients = torch.autograd.grad(out, inputs, d_out, materialize_grads=True)

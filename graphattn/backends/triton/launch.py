@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from graphattn.backends.fused import new_features, tf32_allowed
+from graphattn.backends.fused import new_features
+from graphattn.tensors.precision import tf32_allowed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

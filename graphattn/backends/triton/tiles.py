@@ -22,7 +22,7 @@ from graphattn.backends.triton.launch import (
     trimmed,
 )
 from graphattn.backends.triton.tile_kernels import Tables
-from graphattn.graphs.tables import Group
+from graphattn.forms.tables import Group
 
 _MOST_SAMPLES = 8
 """How many samples a program of the backward pass sums before it adds to the bias gradient."""

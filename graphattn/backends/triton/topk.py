@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphattn.backends.fused import TopKSettings, new_features
+from graphattn.backends.fused import new_features
+from graphattn.backends.pairs import TopKSettings
 from graphattn.backends.triton import selection_kernels as selection
 from graphattn.backends.triton import topk_kernels as kernels
 from graphattn.backends.triton.launch import (

@@ -27,7 +27,7 @@ from graphattn.backends.triton.steps import (
     start_softmax,
     store,
 )
-from graphattn.graphs.topk import MIN_WEIGHT
+from graphattn.forms.ranked import MIN_WEIGHT
 
 _SLOPE = tl.constexpr(NEGATIVE_SLOPE)
 _MIN_WEIGHT = tl.constexpr(MIN_WEIGHT)

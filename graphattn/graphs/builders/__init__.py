@@ -2,16 +2,19 @@
 
 A builder's `reads` attribute tells the layer what to pass as `q` and `k`: `"qk"` (the default)
 for learned projections, `"ranks"` for projections that get no gradient from the graph, and
-`"input"` for the layer's own input.
+`"input"` for the layer's own input. If its `forward` names `mask`, `sensor_grid` or `sensor_mask`,
+it is given those too. If it has a method `unweighted`, the layer takes that builder instead for an
+operator that ignores edge weights.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from torch import nn
 
 from graphattn.errors import InputError
 from graphattn.graphs.builders.fixed import Fixed, Tiled
+from graphattn.graphs.builders.heads import Heads
 from graphattn.graphs.builders.knn import KNN
 from graphattn.graphs.builders.topk import Calibration, TopK
 from graphattn.graphs.graph import Graph
@@ -32,7 +35,8 @@ __all__ = [
 ]
 
 Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
-GraphLike = Pattern | Graph | nn.Module | Named
+OneGraph = Pattern | Graph | nn.Module | Named
+GraphLike = OneGraph | Sequence[OneGraph]
 
 
 BUILDERS: Registry[nn.Module] = Registry(
@@ -46,6 +50,8 @@ def register_builder(name: str) -> Callable[[Maker], Maker]:
     A builder is a module called as `builder(q, k, grid)` that returns a `Graph`. Give it as
     `graph="name"`, or as `graph={"name": "name", "argument": value}`. If it needs no learned Q and
     K, set its attribute `reads = "input"`: it then gets the layer's input, split into heads.
+    If its `forward` has an argument `mask`, it gets the padding mask as `(batch, nodes)`, or None.
+    With `context=` it can likewise take `sensor_grid` and `sensor_mask`.
 
     Examples:
         >>> @register_builder("positive")
@@ -67,6 +73,8 @@ def as_builder(graph: GraphLike) -> nn.Module:
     """The builder for anything that `graph=` takes."""
     if isinstance(graph, nn.Module):
         return graph
+    if isinstance(graph, list | tuple):
+        return Heads([as_builder(each) for each in graph])
     if isinstance(graph, Graph):
         return Fixed(graph)
     stored = isinstance(graph, Mapping) and "kernels" in graph

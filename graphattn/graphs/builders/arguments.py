@@ -2,35 +2,49 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from typing import Any
 
 from torch import Tensor
 
-from graphattn.errors import InputError, by, check_count
-from graphattn.graphs.checks import as_grid, check_alike, check_features
-from graphattn.graphs.topk import MAX_NODES
-from graphattn.patterns.limits import check_limit
+from graphattn.errors import InputError, by
+from graphattn.tensors.checks import as_grid, check_alike, check_features, check_groups
+from graphattn.tensors.tracing import pinned
+
+Grid = Sequence[int] | None
 
 
-def check_amount(k: object) -> int | float:
-    if isinstance(k, Integral):
-        return check_count("k", k)
-    if isinstance(k, Real) and 0 < float(k) <= 1:
-        return float(k)
-    raise InputError(f"k must be a count (int, at least 1) or a share (float in (0, 1]), got {k!r}")
+def sides_of(q: Tensor, k: Tensor, grid: Grid, sensor_grid: Grid) -> dict[str, Any]:
+    """The fields of a form from the nodes of `k` to those of `q`.
+
+    Nodes before the grid's are global tokens. With a `sensor_grid` there are two node sets.
+    """
+    updates, sensors = pinned((q.shape[2], k.shape[2]))
+    sizes = (updates,) if grid is None else as_grid(grid)
+    if (leaders := updates - math.prod(sizes)) < 0:
+        raise InputError(
+            f"q has {updates:,} tokens but the {by(sizes)} grid has {math.prod(sizes):,}"
+        )
+    apart = sensor_grid is not None or sensors != updates
+    sensor_sizes = as_grid(sensor_grid or (sensors - leaders,)) if apart else sizes
+    if leaders + math.prod(sensor_sizes) != sensors:
+        raise InputError(
+            f"k has {sensors:,} tokens but the {by(sensor_sizes)} sensor grid and the "
+            f"{leaders} global tokens are {leaders + math.prod(sensor_sizes):,}"
+        )
+    return {
+        "sensors": sensors,
+        "updates": updates,
+        "grid": sizes,
+        "sensor_grid": sensor_sizes,
+        "global_tokens": leaders,
+        "apart": apart,
+    }
 
 
-def split_nodes(nodes: int, grid: Sequence[int] | None) -> tuple[tuple[int, ...], int]:
-    """The grid, and the number of global tokens before it."""
-    sizes = (nodes,) if grid is None else as_grid(grid)
-    if (cells := math.prod(sizes)) > nodes or min(sizes) < 1:
-        raise InputError(f"q has {nodes:,} tokens but the {by(sizes)} grid has {cells:,}")
-    return sizes, nodes - cells
-
-
-def check_scores(q: Tensor, k: Tensor, grid: Sequence[int] | None) -> tuple[tuple[int, ...], int]:
+def check_scores(q: Tensor, k: Tensor, grid: Grid, sensor_grid: Grid) -> dict[str, Any]:
+    """`sides_of`, for a builder that multiplies `q` and `k`."""
     check_features("q", q)
     check_features("k", k)
-    check_alike("k", k, "q", q, axes=4)
-    check_limit("the number of nodes in a Top-k graph", q.shape[2], MAX_NODES, "use a pattern")
-    return split_nodes(q.shape[2], grid)
+    check_alike("k", k, "q", q, "batch", "head_dim")
+    check_groups("k", k, "q", q.shape[1])
+    return sides_of(q, k, grid, sensor_grid)

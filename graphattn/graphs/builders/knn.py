@@ -7,17 +7,20 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from graphattn.errors import check_count
-from graphattn.graphs.builders.arguments import check_amount, check_scores
+from graphattn.forms.nearest import Nearest
+from graphattn.forms.picking import check_amount
+from graphattn.graphs.builders.arguments import check_scores
 from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import widened
-from graphattn.graphs.topk import TopKGraph
+from graphattn.tensors.heads import with_heads
+from graphattn.tensors.precision import widened
 
 
 class KNN(nn.Module):
-    """Vision GNN's graph: each node hears its `k` nearest nodes, itself among them.
+    """Vision GNN's graph: each node hears the `k` most similar nodes, itself among them.
 
-    Distance is between L2-normalised features with the heads joined, so all heads share one graph
-    for each sample. In a layer the features are the layer's input.
+    Similarity is the cosine between the features with the heads joined, so all heads share one
+    graph for each sample. In a layer the features are the layer's input. For distances in space,
+    see `Graph.from_points`.
 
     Args:
         k: A count (int) or a share of the nodes (float). On a tie the lower index wins.
@@ -35,24 +38,27 @@ class KNN(nn.Module):
         super().__init__()
         self.k, self.dilation = check_amount(k), check_count("dilation", dilation)
 
-    def forward(self, q: Tensor, k: Tensor, grid: Sequence[int] | None = None) -> Graph:
-        _, leaders = check_scores(q, k, grid)
-        q, k = (
-            F.normalize(widened(rearrange(x.detach(), "b h n d -> b 1 n (h d)")), dim=-1)
-            for x in (q, k)
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        grid: Sequence[int] | None = None,
+        sensor_grid: Sequence[int] | None = None,
+    ) -> Graph:
+        sides = check_scores(q, k, grid, sensor_grid)
+        updates, sensors = (
+            F.normalize(widened(rearrange(x.detach(), "b h n d -> b n (h d)")), dim=-1)
+            for x in (q, with_heads(k, q.shape[1]))
         )
-        return TopKGraph(
-            nodes=q.shape[2],
-            nearest=True,
-            q=q,
-            k=k,
+        form = Nearest(
+            **sides,
+            update_points=updates,
+            sensor_points=sensors,
             amount=self.k,
-            symmetrize="none",
-            self_loops=False,
-            binary=True,
-            global_tokens=leaders,
+            euclidean=False,
             dilation=self.dilation,
         )
+        return Graph(form)
 
     def extra_repr(self) -> str:
         return f"{self.k}, dilation={self.dilation}"

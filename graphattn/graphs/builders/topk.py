@@ -1,5 +1,6 @@
 """The builder of GHA-ViT's Top-k graph, and its learned calibration."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError, by, check_choice
-from graphattn.graphs.builders.arguments import check_amount, check_scores
+from graphattn.forms.picking import check_amount
+from graphattn.forms.ranked import MAX_NODES, SYMMETRIES, Ranked
+from graphattn.graphs.builders.arguments import check_scores
 from graphattn.graphs.builders.fixed import Tiled
-from graphattn.graphs.graph import Graph
-from graphattn.graphs.numerics import resample_pairs
-from graphattn.graphs.topk import MAX_NODES, SYMMETRIES, TopKGraph
+from graphattn.graphs.graph import Graph, form_of
 from graphattn.patterns import Pattern
 from graphattn.patterns.limits import check_grid, check_limit
 from graphattn.patterns.loading import as_pattern
+from graphattn.tensors.heads import with_heads
+from graphattn.tensors.resampling import resample_pairs
 
 
 class TopK(nn.Module):
@@ -61,20 +64,43 @@ class TopK(nn.Module):
         self.within = None if within is None else Tiled(as_pattern(within))
         self.calibration = None if calibrate is None else Calibration(check_grid(calibrate))
 
-    def forward(self, q: Tensor, k: Tensor, grid: Sequence[int] | None = None) -> Graph:
-        sizes, leaders = check_scores(q, k, grid)
-        return TopKGraph(
-            nodes=q.shape[2],
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        grid: Sequence[int] | None = None,
+        sensor_grid: Sequence[int] | None = None,
+    ) -> Graph:
+        sides = check_scores(q, k, grid, sensor_grid)
+        nodes = max(sides["sensors"], sides["updates"])
+        check_limit("the number of nodes in a Top-k graph", nodes, MAX_NODES, "use a pattern")
+        if sides["apart"] and (self.symmetrize != "none" or self.self_loops or self.calibration):
+            raise InputError(
+                f"Top-k from {sides['sensors']:,} sensors to {sides['updates']:,} other nodes has "
+                'no symmetry, self-loops or calibration; use TopK(k, symmetrize="none", '
+                "self_loops=False)"
+            )
+        calibration = (
+            None if self.calibration is None else self.calibration(sides["grid"], q.device)
+        )
+        form = Ranked(
+            **sides,
             q=q,
-            k=k,
+            k=with_heads(k, q.shape[1]),
             amount=self.k,
             symmetrize=self.symmetrize,
             self_loops=self.self_loops,
             binary=self.weights == "binary",
-            calibration=None if self.calibration is None else self.calibration(sizes, q.device),
-            within=None if self.within is None else self.within(q, k, grid),
-            global_tokens=leaders,
+            calibration=calibration,
+            within=None if self.within is None else form_of(self.within(q, k, grid, sensor_grid)),
         )
+        return Graph(form)
+
+    def unweighted(self) -> "TopK":
+        """A copy without the calibration, for an operator that ignores edge weights."""
+        builder = copy.deepcopy(self)
+        builder.calibration = None
+        return builder
 
     def extra_repr(self) -> str:
         return f"{self.k}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"
@@ -88,8 +114,13 @@ class Calibration(nn.Module):
         cells = math.prod(grid)
         check_limit("the number of nodes in a Top-k graph", cells, MAX_NODES)
         self.grid = grid
-        self.shift = nn.Parameter(torch.zeros(cells, cells))
-        self.gain = nn.Parameter(torch.ones(cells, cells))
+        self.shift = nn.Parameter(torch.empty(cells, cells))
+        self.gain = nn.Parameter(torch.empty(cells, cells))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.shift)
+        nn.init.ones_(self.gain)
 
     def forward(self, grid: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
         if device != self.shift.device:

@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 from graphattn.errors import InputError
-from graphattn.graphs.caching import constant
+from graphattn.tensors.private import constant
 
 
 @functools.cache

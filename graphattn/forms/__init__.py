@@ -1,0 +1,1 @@
+"""How graphs are stored. Back ends see these forms; users see `Graph`, which wraps one."""

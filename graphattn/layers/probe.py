@@ -1,0 +1,47 @@
+"""Which pattern a builder lays. A layer must know when it is made, to size its position bias."""
+
+import copy
+import math
+
+import torch
+from torch import nn
+
+from graphattn.forms.base import Grid
+from graphattn.forms.tables import decode
+from graphattn.forms.tiles import Misfit
+from graphattn.graphs.builders.heads import Tokens, build
+from graphattn.patterns.lattice import period
+
+_TRIALS = (((4, 4), (6, 8)), ((16,), (24,)), ((2, 2, 2), (4, 2, 6)))
+
+
+def pattern_of(
+    builder: nn.Module, heads: int, dim: int, grid: Grid | None, leaders: int
+) -> str | None:
+    """The JSON of the pattern that `builder` returns on every grid, "" for all pairs, or None.
+
+    A copy of it is tried on empty batches, so it does no work and keeps no trace of them.
+    """
+
+    def trial(own: Grid, may_refit: bool = True) -> str | None:
+        x = torch.empty(0, heads, leaders + math.prod(own), dim, device="cpu")
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                form = build(copy.deepcopy(builder).eval(), Tokens(x, x, x, x, own))
+        except Misfit as error:
+            return trial(_fitting(error.pattern), False) if may_refit and error.pattern else None
+        except Exception:  # a builder that needs real tokens, or other axes, lays no pattern here
+            return None
+        pattern: str | None = getattr(form, "pattern", None)
+        return pattern
+
+    for grids in _TRIALS if grid is None else [(grid,)]:
+        if (found := set(map(trial, grids))) != {None}:
+            return found.pop() if len(found) == 1 else None
+    return None
+
+
+def _fitting(text: str) -> Grid:
+    """A small grid that a pattern fits, even if it wraps."""
+    pattern = decode(text)
+    return tuple(period(pattern.lattice, axis) for axis in range(pattern.ndim))

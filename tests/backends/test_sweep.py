@@ -1,0 +1,202 @@
+"""Every form × primitive × option on every back end, against `reference` in float64.
+
+Sizes are lopsided. The edge lists have empty rows and a node that hears everything, and a token
+that is padding, or that no edge leaves, holds NaN.
+"""
+
+import random
+
+import pytest
+import torch
+from cases import results, skip_unless_available
+
+import graphattn as ga
+from graphattn.backends.dispatch import BACKENDS
+from graphattn.graphs import scope
+from graphattn.graphs.builders import as_builder
+from graphattn.graphs.builders.heads import Heads, Tokens, build
+from graphattn.graphs.graph import form_of
+from graphattn.patterns import Pattern
+
+BATCH, HEADS, GRID, OTHER_GRID = 2, 4, (5, 7), (3, 9)
+NODES, OTHERS = 35, 27
+COMPLETE = ("torch", "dgl")
+
+
+def edge_list(sensors, updates, weighted):
+    """Node 1 hears nobody, node 2 hears all that are heard, and nobody hears sensor 3."""
+    exists = torch.rand(updates, sensors) < 0.2
+    exists[1], exists[2], exists[:, 3] = False, True, False
+    index = exists.nonzero().T.flip(0)[:, torch.randperm(int(exists.sum()))]
+    weights = (torch.rand(index.shape[1]) + 0.5).requires_grad_() if weighted else None
+    return ga.Graph.from_edge_index(index, (sensors, updates), weights), [weights] * weighted
+
+
+def dense():
+    matrix = torch.rand(BATCH, HEADS, NODES, OTHERS) * (
+        torch.rand(BATCH, HEADS, NODES, OTHERS) < 0.3
+    )
+    matrix[..., 3] = matrix[:, :, 1] = 0
+    return ga.Graph.from_dense(matrix.requires_grad_()), [matrix]
+
+
+def built(graph, leaders=0, sensor_grid=None):
+    """`q` and `k` have products that are exact in float32, so that every back end ranks alike."""
+    builder, sensors = as_builder(graph), OTHERS if sensor_grid else NODES
+    q, k = (
+        ((torch.randn(BATCH, HEADS, leaders + nodes, 6) * 32).round() / 32).requires_grad_()
+        for nodes in (NODES, sensors)
+    )
+    with torch.no_grad():
+        for table in builder.parameters():
+            table += 0.3 * torch.randn_like(table)
+    form = build(builder, Tokens(q, k, q, k, GRID, sensor_grid))
+    return ga.Graph(form), [q, k, *builder.parameters()]
+
+
+RAW = {"symmetrize": "none", "self_loops": False}
+GRAPHS = {
+    "octagon": lambda: built("octagon"),
+    "cells": lambda: built("neighbourhood(3)", leaders=2),
+    "empty rows": lambda: built(Pattern.from_ascii("s . H")),
+    "full": lambda: built("full", leaders=1),
+    "two grids": lambda: built("square(2, 4)", sensor_grid=OTHER_GRID),
+    "two grids, cells": lambda: built("cross(1)", leaders=1, sensor_grid=OTHER_GRID),
+    "cross-attention": lambda: built("full", sensor_grid=OTHER_GRID),
+    "edges": lambda: edge_list(NODES, NODES, False),
+    "weighted edges": lambda: edge_list(NODES, NODES, True),
+    "bipartite": lambda: edge_list(OTHERS, NODES, True),
+    "dense": dense,
+    "topk": lambda: built(ga.TopK(0.3, calibrate=GRID)),
+    "topk, leaders": lambda: built(ga.TopK(4, symmetrize="upper", calibrate=GRID), leaders=2),
+    "topk, binary": lambda: built(
+        ga.TopK(3, symmetrize="lower", weights="binary", self_loops=False)
+    ),
+    "topk, two sets": lambda: built(ga.TopK(0.2, **RAW), sensor_grid=OTHER_GRID),
+    "within": lambda: built(ga.TopK(0.4, within="octagon", calibrate=GRID), leaders=1),
+    "knn": lambda: built(ga.KNN(4, dilation=2), leaders=1),
+    "knn, two sets": lambda: built(ga.KNN(0.2), sensor_grid=OTHER_GRID),
+    "points": lambda: (ga.Graph.from_points(torch.randn(BATCH, NODES, 3), 5), []),
+    "by head": lambda: built(
+        Heads([as_builder(g) for g in ("octagon", "cross", "full", "window(3)")])
+    ),
+}
+SUMS = ("dot", "additive", "sum", "sum of others", "degrees")
+ON_EDGES = ("scores", "given scores", "given weights")
+
+
+def case(name, use, seed):
+    """`compute(backend)`, its leaves and whether the graph's edges are shared."""
+    rng = random.Random(f"{name} {use} {seed}")
+    torch.manual_seed(rng.getrandbits(32))
+    graph, leaves = GRAPHS[name]()
+    form = form_of(graph)
+    if use in ON_EDGES and not form.shared:
+        return None
+    padded, dropout = seed == 1, 0.3 * (seed == 2 or rng.random() < 0.3)
+    groups, dim = rng.choice([HEADS, HEADS, 2, 1]), rng.choice([3, 8, 16, 21])
+    unheard = (graph.to_dense().detach() == 0).all(-2).reshape(-1, graph.sensors).all(
+        0
+    ) & form.shared
+    silent = unheard.expand(BATCH, -1)
+    if name == "dense":
+        silent = (torch.arange(graph.sensors) == 3).expand(BATCH, -1)
+    deaf = torch.zeros(BATCH, graph.updates, dtype=torch.bool)
+    if padded:
+        deaf = torch.rand(BATCH, graph.updates) < 0.3
+        mute = deaf if form.one_set else torch.rand(BATCH, graph.sensors) < 0.3
+        graph, silent = graph.masked(~deaf, None if form.one_set else ~mute), silent | mute
+
+    def features(heads, absent, *width):
+        x = torch.randn(BATCH, absent.shape[1], heads, *width)
+        x[absent] = torch.nan
+        leaves.append(x.transpose(1, 2).requires_grad_())
+        return leaves[-1]
+
+    def on_edges():
+        shape = rng.choice([(HEADS,), (BATCH, HEADS)])
+        leaves.append(torch.randn(*shape, form.edge_count(), requires_grad=True))
+        return leaves[-1]
+
+    given = {"v": features(groups, silent, rng.choice([dim, 5, 40]))}
+    if use in ("dot", "scores"):
+        given |= {"q": features(HEADS, deaf, dim), "k": features(groups, silent, dim)}
+    if use == "additive":
+        given |= {"s": features(HEADS, deaf), "t": features(groups, silent)}
+    if use.startswith("given") or (
+        form.shared and use in ("dot", "additive") and rng.random() < 0.5
+    ):
+        given["edges"] = on_edges()
+    if use == "dot" and form.kind == "tiles" and rng.random() < 0.6:
+        tables = [torch.randn(HEADS, *s[1:], requires_grad=True) for s in form.kernel_shapes()]
+        leaves += tables
+        given["bias"] = tables[0]
+    scale = rng.choice([None, 0.7])
+
+    class Use(ga.Operator):
+        """It runs in a layer, which is what brings dropout to every primitive."""
+
+        def forward(self, *unused):
+            x = {key: value.to(self.dtype) for key, value in given.items()}
+            v, edges = x["v"], x.get("edges")
+            if use == "dot":
+                out = ga.attention(
+                    x["q"], x["k"], v, graph, x.get("bias"), edge_bias=edges, scale=scale
+                )
+            elif use == "additive":
+                out = ga.softmax_sum(graph, v, additive=(x["s"], x["t"]), edge_bias=edges)
+            elif use == "scores":
+                out = ga.edge_scores(graph, x["q"], x["k"], scale=scale)
+            elif use == "given scores":
+                out = ga.softmax_sum(graph, v, scores=edges)
+            elif use == "degrees":
+                degrees = graph.degrees(v.device, v.dtype)
+                out = torch.cat([d.expand(BATCH, HEADS, -1) for d in degrees], -1) + 0 * v.nansum()
+            else:
+                out = ga.weighted_sum(
+                    graph, v, weights=edges, self_loops=use != "sum of others" and seed != 2
+                )
+            return out
+
+    def compute(backend):
+        operator = Use(HEADS, dim)
+        operator.dtype = torch.float64 if backend == "reference" else torch.float32
+        torch.manual_seed(0)
+        return scope.within(scope.Scope(backend, dropout), operator)
+
+    return compute, leaves
+
+
+@pytest.mark.parametrize("use", SUMS + ON_EDGES)
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
+def test_it_agrees_with_reference(backend, name, use):
+    skip_unless_available(backend)
+    for seed in range(3):
+        if (made := case(name, use, seed)) is None:
+            with pytest.raises(ValueError, match="whose edges the whole batch shares"):
+                ga.edge_scores(GRAPHS[name]()[0], *torch.zeros(2, BATCH, HEADS, NODES, 4))
+            return
+        compute, leaves = made
+        try:
+            actual = gradients(compute, leaves, backend)
+        except ValueError as error:
+            if backend in COMPLETE or "back end cannot run" not in str(error):
+                raise
+            continue
+        for index, (got, wanted) in enumerate(
+            zip(actual, gradients(compute, leaves, "reference"), strict=True)
+        ):
+            assert wanted.isfinite().all()
+            tolerance = 1e-4 * max(float(wanted.abs().max()), 1)
+            torch.testing.assert_close(
+                got.double(),
+                wanted.double(),
+                rtol=0,
+                atol=tolerance,
+                msg=lambda m, i=(seed, index): f"seed and result {i}: {m}",
+            )
+
+
+def gradients(compute, leaves, backend):
+    return results(compute, leaves, backend, retain_graph=True)
