@@ -15,7 +15,7 @@ from graphattn.tensors.precision import no_autocast
 def weighted_form(call: Call) -> Form:
     """The call's graph, weighted for each sample and head by its coefficients before dropout."""
     form, device, batch = call.form.evaluated(), call.v.device, call.v.shape[0]
-    sides = form.sides() | {"sensor_mask": None, "update_mask": None}
+    sides = form.sides(masks=False)
     if form.parts:
         return PerHead(**sides, forms=tuple([weighted_form(own) for own in by_head.split(call)]))
     call = prepared(call._replace(form=form))

@@ -142,7 +142,8 @@ class _OrdinaryAttention(nn.Module):
         qkv = rearrange(
             quickly(self.qkv, x.flatten(1, -2)), "b n (x h d) -> x b h n d", x=3, h=self.heads
         )
-        out = F.scaled_dot_product_attention(*qkv.unbind())
+        q, k, v = qkv.unbind()
+        out = F.scaled_dot_product_attention(q, k, v)
         return torch.reshape(quickly(self.proj, rearrange(out, "b h n d -> b n (h d)")), x.shape)
 
 

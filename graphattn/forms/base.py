@@ -198,12 +198,13 @@ class Form:
         sensor, update = self.edge_list(per_edge.device)
         flat = per_edge.new_zeros(*per_edge.shape[:-1], self.updates * self.sensors)
         flat = flat.index_copy(-1, update * self.sensors + sensor, per_edge)
-        return flat.unflatten(-1, (self.updates, self.sensors))
+        return torch.unflatten(flat, -1, (self.updates, self.sensors))
 
-    def sides(self) -> dict[str, Any]:
+    def sides(self, masks: bool = True) -> dict[str, Any]:
         """The fields that another form on the same nodes has too."""
         fields = ("sensors", "updates", "grid", "sensor_grid", "global_tokens", "apart")
-        return {name: getattr(self, name) for name in (*fields, "sensor_mask", "update_mask")}
+        padding = ("sensor_mask", "update_mask") if masks else ()
+        return {name: getattr(self, name) for name in (*fields, *padding)}
 
 
 def check_rows(values: Tensor, edges: int) -> None:

@@ -139,7 +139,7 @@ class Edges(Form):
 
 def listed(form: Form, sensor: Tensor, update: Tensor, values: Tensor | None) -> Edges:
     """Sorted edges on the nodes of `form`, without its masks."""
-    sides = form.sides() | {"sensor_mask": None, "update_mask": None}
+    sides = form.sides(masks=False)
     return Edges(**sides, edges=EdgeList(sensor, update, len(sensor)), values=values)
 
 

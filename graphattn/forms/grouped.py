@@ -49,4 +49,4 @@ def gather(x: Tensor, table: Tensor) -> Tensor:
     else:
         sample = torch.arange(x.shape[0], device=x.device)[:, None, None]
         found = rows[sample, torch.arange(x.shape[1], device=x.device)[:, None], cells]
-    return torch.unflatten(found, 2, tuple(table.shape[-2:]))
+    return torch.unflatten(found, 2, (table.size(-2), table.size(-1)))

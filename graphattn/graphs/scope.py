@@ -114,7 +114,7 @@ def within(scope: Scope, operator: Callable[[], Tensor]) -> Tensor:
     finally:
         _thread.scope = outer
     if scope.checkpointed and out.requires_grad:
-        out.register_hook(lambda _: _recall(scope, first_node))  # type: ignore[no-untyped-call]
+        out.register_hook(lambda _: _recall(scope, first_node))
     return out
 
 

@@ -101,7 +101,7 @@ def _table(*shape: int) -> nn.Parameter:
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:
-    return table.flatten(1).index_select(1, index.flatten()).view(-1, *index.shape)
+    return table.flatten(1).index_select(1, index.flatten()).view(-1, *index.size())
 
 
 def _offsets(grid: Sequence[int]) -> Grid:

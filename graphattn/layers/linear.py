@@ -34,20 +34,12 @@ def _mkl_is_slow() -> bool:
 PREFER_ONEDNN = private.onednn_linear is not None and _mkl_is_slow()
 
 
-def quickly(module: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+def quickly(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`module(x)`."""
-    out: Tensor
-    if (
-        not (PREFER_ONEDNN and is_eager(x) and x.is_cpu and x.dtype == torch.float32)
-        or is_exporting()
-        or autocasting(x.device)
-        or not torch.backends.mkldnn.enabled
-    ):
-        out = module(x)
-    else:
+    if PREFER_ONEDNN and is_eager(x) and not is_exporting() and torch.backends.mkldnn.enabled:
         with _OnOneDNN():
-            out = module(x)
-    return out
+            return module(x)
+    return module(x)
 
 
 class _OnOneDNN(TorchFunctionMode):

@@ -52,7 +52,7 @@ def mixed(call: Call, group: Group, index: int) -> Tensor:
     if (dropout := call.dropout) is not None:
         update_keys = gather(dropout.update_keys[..., None], group.update)
         alpha = dropout.applied(alpha, update_keys, dropout.sensor_keys[group.sensor][..., None, :])
-    return alpha.expand(*alpha.shape[:-2], group.update.shape[1], -1) @ gather(call.v, group.sensor)
+    return alpha.expand(*alpha.shape[:-2], group.update.size(1), -1) @ gather(call.v, group.sensor)
 
 
 def _scores(call: Call, group: Group, index: int) -> Tensor:
@@ -77,7 +77,7 @@ def _scores(call: Call, group: Group, index: int) -> Tensor:
         return found
     numbers = tables.edge_numbers(form.layout, call.v.device)[index]
     values = F.pad(score.on_edges, (1, 0)).index_select(2, numbers.flatten() + 1)
-    return found + torch.unflatten(values, 2, tuple(numbers.shape))
+    return found + torch.unflatten(values, 2, tuple(numbers.size()))
 
 
 def _suits_sdpa(call: Call) -> bool:
