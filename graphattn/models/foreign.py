@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from graphattn.errors import InputError
 from graphattn.interop.convert import convert
 from graphattn.models.parts import head_of
-from graphattn.models.settings import Settings
+from graphattn.models.presets import graph_data
 from graphattn.support.printing import hushed
 
 OWN = "module"
@@ -72,10 +72,9 @@ class Foreign(nn.Module):
                     "unless a pattern or a graph converts them"
                 )
             return
-        plain = Settings(num_classes=0, img_size=(1, 1), width=1, mlp_ratio=1, op="dot", **given)
-        graphs: list[Any] = list(plain.pattern or plain.graph)
+        graphs = graph_data(**given)
         self.net = convert(self.net, graphs, backend=backend)
-        self._spec |= json.loads(json.dumps(dict.fromkeys(given, graphs)))
+        self._spec |= dict.fromkeys(given, graphs)
 
 
 def logits_of(output: Any) -> Tensor:

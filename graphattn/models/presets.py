@@ -1,6 +1,7 @@
 """The presets, and making a model from one."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -98,6 +99,13 @@ def pattern_data(pattern: object) -> object:
     if isinstance(pattern, str | Path):
         pattern = load_pattern(str(pattern))
     return pattern.to_dict() if isinstance(pattern, Pattern) else pattern
+
+
+def graph_data(**given: Any) -> list[Any]:
+    """The `pattern` or the `graph` of each layer, as JSON holds it."""
+    plain = Settings(num_classes=0, img_size=(1, 1), width=1, mlp_ratio=1, op="dot", **given)
+    graphs: list[Any] = json.loads(json.dumps(plain.pattern or plain.graph))
+    return graphs
 
 
 def create_model(

@@ -11,11 +11,11 @@ from torch import nn
 
 from graphattn.data.torch_datasets import read_torch_datasets
 from graphattn.errors import InputError
-from graphattn.models.presets import pattern_data, preset_name
 from graphattn.training import progress, runs
 from graphattn.training.config_files import flatten, load_config
 from graphattn.training.loop import Outcome
 from graphattn.training.reporter import Reporter
+from graphattn.training.resolve import as_stored
 from graphattn.training.run_folder import RunFolder
 
 # The command's flags that are not named as their settings are.
@@ -88,11 +88,7 @@ def train(
             if config or "recipe" in changes:
                 whole = load_config(config, changes, reporter=reporter)
                 changes = flatten(whole.model_dump(exclude_unset=True))
-            if "/" not in (name := changes.get("model.name", "/")):
-                changes["model.name"] = preset_name(name)
-            if "model.pattern" in changes:
-                changes["model.pattern"] = pattern_data(changes["model.pattern"])
-            outcome = runs.resume(resume, changes, reporter=reporter, given=given)
+            outcome = runs.resume(resume, as_stored(changes), reporter=reporter, given=given)
         else:
             chosen = load_config(config, changes, reporter=reporter)
             outcome = runs.train(chosen, output, reporter=reporter, given=given)

@@ -1,6 +1,7 @@
 """Filling in what the settings leave to the data, and making the model to start from."""
 
 import statistics
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from graphattn.errors import InputError, by
 from graphattn.models import PRESETS, baseline, huggingface, preset_name
 from graphattn.models.foreign import OWN
 from graphattn.models.parts import hidden_matrices
-from graphattn.models.presets import pattern_data
+from graphattn.models.presets import graph_data, pattern_data
 from graphattn.models.store import ImageClassifier
 from graphattn.training import starting
 from graphattn.training.config import NOT_MODEL_OPTIONS, Config
@@ -77,8 +78,8 @@ def resolve(
     }
     if config.finetune:
         settings["finetune"] = _absolute(config.finetune)
-    if config.distill and not config.distill.teacher.startswith(baseline.PREFIX):
-        settings["distill"]["teacher"] = _absolute(config.distill.teacher)
+    if config.distill:
+        settings["distill"]["teacher"] = _teacher(config.distill.teacher)
     return Config.from_dict(settings), classifier
 
 
@@ -86,7 +87,8 @@ def _start(
     config: Config, task: Task, found: Survey, reporter: Reporter, module: nn.Module | None
 ) -> tuple[dict[str, Any], ImageClassifier]:
     """The `[model]` table as plain data, and the model."""
-    options = dict(config.model)
+    stored = as_stored({f"model.{key}": value for key, value in config.model.items()})
+    options = {key.removeprefix("model."): value for key, value in stored.items()}
     if module is not None:
         classifier = starting.adopted(config, module, task, found)
         spec = classifier.describe()["model"]
@@ -99,11 +101,6 @@ def _start(
         shown = spec.keys() - {"architecture", *NOT_MODEL_OPTIONS}
         return {key: spec[key] for key in spec if key in shown}, classifier
 
-    if "pattern" in options:
-        options["pattern"] = pattern_data(options["pattern"])
-    name = options.get("name", OWN)
-    if name != OWN and not name.startswith((baseline.PREFIX, huggingface.PREFIX)):
-        options["name"] = preset_name(name)
     if config.finetune:
         classifier = starting.from_run(config, config.finetune, options, task, reporter)
     else:
@@ -112,11 +109,32 @@ def _start(
             classifier = starting.published(config, options, task, reporter)
         else:
             classifier = starting.untrained(config, options, task, found)
-    graphs = options.get("graph", [])
-    graphs = graphs if isinstance(graphs, list | tuple) else [graphs]
-    if not all(isinstance(graph, str | dict) for graph in graphs):  # such as ga.TopK(8)
-        options["graph"] = classifier.describe()["model"]["graph"]
     return options, classifier
+
+
+def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted name, with names, paths and graphs written as a run stores them."""
+
+    def name(model: str) -> str:
+        foreign = model == OWN or str(model).startswith((baseline.PREFIX, huggingface.PREFIX))
+        return model if foreign else preset_name(model)
+
+    def graph(given: Any) -> Any:
+        each = given if isinstance(given, list | tuple) else [given]
+        return given if all(isinstance(g, str | dict) for g in each) else graph_data(graph=given)
+
+    ways: dict[str, Callable[[Any], Any]] = {
+        "model.name": name,
+        "model.pattern": pattern_data,
+        "model.graph": graph,
+        "finetune": _absolute,
+        "distill.teacher": _teacher,
+    }
+    return {key: ways[key](value) if key in ways else value for key, value in settings.items()}
+
+
+def _teacher(teacher: str) -> str:
+    return teacher if teacher.startswith(baseline.PREFIX) else _absolute(teacher)
 
 
 def _absolute(path: str) -> str:
