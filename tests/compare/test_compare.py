@@ -1,18 +1,20 @@
 import csv
 import json
+import multiprocessing
 import os
 import shutil
 import signal
 import statistics
 import subprocess
 import sys
+from multiprocessing.process import BaseProcess
 
 import pytest
 from PIL import Image
 from samples import results, write_npz
 
 from graphattn.cli import main
-from graphattn.compare import compare, load_comparison, resume
+from graphattn.compare import compare, load_comparison, resume, trials
 from graphattn.errors import InputError
 from graphattn.training import Reporter, Stopped, load_config, train
 
@@ -117,6 +119,24 @@ def test_jobs_stop_with_their_parent_and_give_the_same_runs(done, folder):
     assert process.returncode == 128 + signal.SIGTERM
     assert resume(folder, jobs=2).rows == done.rows
     assert runs(folder) == runs(done.folder)
+
+
+def test_jobs_save_without_being_terminated(shared, tmp_path, monkeypatch):
+    """On Windows, `terminate` is a kill."""
+    monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.kill)
+    wait, children = trials.wait, set()
+
+    def until_one_trains(*args, **options):
+        if not children and any(tmp_path.glob("*/seed-0/checkpoint.safetensors")):
+            children.update(multiprocessing.active_children())
+            signal.raise_signal(signal.SIGINT)
+        return wait(*args, **options)
+
+    monkeypatch.setattr(trials, "wait", until_one_trains)
+    endless = load_comparison(None, ["default", "full"], shared | {"epochs": 1000, "seeds": 1})
+    with pytest.raises(Stopped):
+        compare(endless, tmp_path, jobs=2)
+    assert 0 in {child.exitcode for child in children}
 
 
 def test_variants_and_seeds_can_be_added_but_nothing_changed(shared, folder, tmp_path):

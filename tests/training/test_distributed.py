@@ -22,7 +22,7 @@ from graphattn.training import Stopped, learner, load_config, resume, train
 dist.init_process_group("gloo")
 update = learner.Learner.update
 def update_and_signal(self, step, lr):
-    if step == 2 and dist.get_rank() == 1:
+    if step == 3 and dist.get_rank() == 1:
         signal.raise_signal(signal.SIGTERM)
     return update(self, step, lr)
 
