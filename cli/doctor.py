@@ -19,7 +19,7 @@ def command() -> None:
     import torch
 
     from graphattn.backends import triton
-    from graphattn.training.world import pick_device
+    from graphattn.tensors.devices import pick_device
 
     device = pick_device("auto")
     name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""

@@ -15,10 +15,11 @@ from graphattn.compare.folder import Trial, write_json
 from graphattn.data.loading import Batches, Job
 from graphattn.errors import counted
 from graphattn.models.store import load_classifier
+from graphattn.tensors.devices import pick_device
 from graphattn.training import Config
 from graphattn.training.machine import device_for
 from graphattn.training.task import open_task
-from graphattn.training.world import cpu_threads, pick_device
+from graphattn.training.world import cpu_threads
 
 ROUNDS = 5
 SECONDS_A_VARIANT = 2.0

@@ -15,11 +15,12 @@ from graphattn.errors import InputError, check_choice, check_count
 from graphattn.images.reading import UnreadableImage, read_image
 from graphattn.images.scale import Scales
 from graphattn.models.store import load_classifier
+from graphattn.tensors.devices import pick_device
 from graphattn.training.reporter import Reporter
 from graphattn.training.run_folder import run_of
 from graphattn.training.scoring import Scorer, Scores
 from graphattn.training.task import recall, warn_of_overlap
-from graphattn.training.world import World, pick_device
+from graphattn.training.world import World
 
 _BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22  # `predict` takes as many at a time as both allow
 

@@ -9,8 +9,9 @@ import torch
 
 from graphattn.errors import InputError
 from graphattn.support.randomness import generators_kept
+from graphattn.tensors.devices import pick_device
 from graphattn.training.config import Config
-from graphattn.training.world import World, cpu_threads, has_bfloat16, pick_device
+from graphattn.training.world import World, cpu_threads, has_bfloat16
 
 # The first torch with each on Apple's GPUs. For float16 it is the loss scaler that came late.
 ON_MPS_SINCE = {"bfloat16": "2.6", "float16": "2.8", "compile": "2.8"}

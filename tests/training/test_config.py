@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from graphattn.errors import InputError
+from graphattn.tensors.devices import pick_device
 from graphattn.training import load_config
 from graphattn.training.config_files import parse_assignment
 from graphattn.training.optimizer import learning_rate
-from graphattn.training.world import pick_device
 
 CLEAN = 'data = "my/train/pets"\nlr = 0.01\n[model]\nop = "gcn"\n[augment]\nflip = false\n'
 
