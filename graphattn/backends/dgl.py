@@ -17,7 +17,13 @@ from torch import Tensor, nn
 from graphattn.backends.call import NEGATIVE_SLOPE, Call, prepared
 from graphattn.backends.dgl_import import dgl_problem, import_dgl
 from graphattn.backends.table import Path, Table, never, per_sample, shared
-from graphattn.backends.torch.edges import dropped, edge_terms, on_live_edges, plain_coefficients
+from graphattn.backends.torch.edges import (
+    dropped,
+    edge_terms,
+    on_live_edges,
+    on_picks,
+    plain_coefficients,
+)
 from graphattn.forms.edges import Edges
 from graphattn.forms.tiles import Tiles
 from graphattn.tensors.private import is_transformed
@@ -195,5 +201,6 @@ _PATHS = {
     **shared("tiles", Path(_on_tiles, _problem, never)),
     **per_sample("dense", Path(_per_sample, _problem, never)),
     **per_sample("ranked", Path(_per_sample, _problem, never)),
+    **per_sample("within", Path(lambda call: _on_edges(on_picks(call)), _problem, never)),
     **per_sample("chosen", Path(_per_sample, _problem, never)),
 }

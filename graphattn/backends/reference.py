@@ -98,6 +98,7 @@ _PATHS = {
     **shared("edges", Path(run)),
     **per_sample("dense", Path(run)),
     **per_sample("ranked", Path(run)),
+    **per_sample("within", Path(run)),
     **per_sample("chosen", Path(run)),
 }
 

@@ -39,6 +39,16 @@ class EdgeList:
             return self.sensor, self.update
         return self.plans.get(device, lambda: (self.sensor.to(device), self.update.to(device)))
 
+    def starts(self, updates: int) -> Tensor:
+        """Where each update node's edges start, and where the last node's end."""
+
+        def search() -> Tensor:
+            return torch.searchsorted(
+                self.update, torch.arange(updates + 1, device=self.update.device)
+            )
+
+        return self.plans.get("starts", search)
+
     def looped(self, nodes: int) -> tuple["EdgeList", Tensor]:
         """With every self-loop, and for each edge of that list its number here, or `ADDED`."""
         return self.plans.get("looped", lambda: self._looped(nodes))
@@ -65,10 +75,16 @@ class Edges(Form):
     edges: EdgeList
     lookup: Tensor | None = None
     """For weights that learn, and so are read anew at each use: each edge's entry of `values`."""
+    kept: Tensor | None = None
+    """`(batch, heads, edges)`, 0 for an edge that a sample and head lack. No weight is then 0."""
 
     @property
     def shared(self) -> bool:
         return True
+
+    @property
+    def masked(self) -> bool:
+        return self.kept is not None or super().masked
 
     @property
     def home(self) -> torch.device:
@@ -99,6 +115,12 @@ class Edges(Form):
             return self.values.to(device)
         learned = widened(self.values).flatten().to(device)
         return _pick(learned, self.lookup.to(device), 1).clamp(min=0)
+
+    def live_edges(self, device: torch.device) -> Tensor | None:
+        live = super().live_edges(device)
+        if self.kept is None:
+            return live
+        return self.kept != 0 if live is None else (self.kept != 0) & live
 
     def arrange(self, values: Tensor) -> Tensor:
         if self.edges.repeated:

@@ -36,7 +36,6 @@ class Ranked(Form):
     binary: bool
     calibration: tuple[Tensor, Tensor] | None = None
     """Eq. 8's `A_I` and `A_w`, over the nodes of the grid."""
-    within: Form | None = None
 
     @property
     def home(self) -> torch.device:
@@ -45,7 +44,7 @@ class Ranked(Form):
     @property
     def plain(self) -> bool:
         """Whether every node picks among all sensors."""
-        return self.within is None and not self.masked and self.global_tokens == 0
+        return not self.masked and self.global_tokens == 0
 
     def batch_tensors(self) -> dict[str, Tensor]:
         return super().batch_tensors() | {"the graph's q": self.q}
@@ -55,12 +54,9 @@ class Ranked(Form):
         return dataclasses.replace(self, q=q, k=k)
 
     def with_self_loops(self) -> Form:
-        return self if self.self_loops and self.within is None else looped(self)
+        return self if self.self_loops else looped(self)
 
     def candidates(self) -> float | Tensor:
-        if self.within is not None:
-            within = self.within.with_masks(self.update_mask, self.sensor_mask)
-            return within.degrees(self.home, torch.float32)[0][..., None].clamp(min=1)
         if self.sensor_mask is None:
             return self.sensors
         return self.sensor_mask.sum(-1)[:, None, None, None].clamp(min=1)
@@ -86,8 +82,6 @@ class Ranked(Form):
 
     def _allowed(self) -> Tensor:
         """The pairs that may become edges."""
-        if self.within is not None:
-            return self.without_padding(self.within.matrices(self.home).exists)
         shape = (self.updates, self.sensors)
         return self.without_padding(torch.ones(shape, dtype=torch.bool, device=self.home))
 

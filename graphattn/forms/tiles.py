@@ -15,7 +15,7 @@ from graphattn.forms.base import Biases, Form, Grid
 from graphattn.forms.edges import EdgeList, Edges
 from graphattn.forms.grouped import Grouped
 from graphattn.forms.tables import Layout
-from graphattn.tensors.caching import planned
+from graphattn.tensors.caching import Plans, planned
 from graphattn.tensors.tracing import pinned
 
 
@@ -68,8 +68,12 @@ class Tiles(Grouped):
         return None
 
     def as_edges(self, device: torch.device) -> Edges:
-        """The same graph as an edge list, whose plans are kept with the pattern's tables."""
-        return Edges(**self.sides(), edges=_listed(self.layout, device))
+        """The same graph as an edge list, whose plans are kept with the pattern's tables.
+
+        `torch.compile` cannot call the methods of a planned object, so it gets a new one.
+        """
+        make = _listed if torch.compiler.is_compiling() else _kept_list
+        return Edges(**self.sides(), edges=make(self.layout, device))
 
     def with_self_loops(self) -> Form:
         if tables.hears_itself(self.layout):
@@ -146,10 +150,12 @@ def lay_out(
     )
 
 
-@planned
 def _listed(layout: Layout, device: torch.device) -> EdgeList:
     sensor, update = tables.edge_table(layout, device)[:2]
-    return EdgeList(sensor, update, len(sensor), origin=layout)
+    return EdgeList(sensor, update, sensor.size(0), origin=layout, plans=Plans())
+
+
+_kept_list = planned(_listed)
 
 
 @planned

@@ -11,9 +11,18 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from graphattn.backends.numba.matrix import MATRIX, Matrix
 from graphattn.backends.numba.pool import new_features
-from graphattn.backends.numba.simd import FLOATS, INTS32, WIDTH, Floats, advance, instruction, step
+from graphattn.backends.numba.simd import (
+    FLOATS,
+    INTS32,
+    MATRIX,
+    WIDTH,
+    Floats,
+    Matrix,
+    advance,
+    instruction,
+    step,
+)
 
 # Addresses outside a kernel, and pointers inside it.
 FloatsAt = NewType("FloatsAt", int)
@@ -37,6 +46,8 @@ class Strided(NamedTuple):
     batch: int
     head: int
     node: int
+    group: int = 1
+    """How many heads in a row read each of its own."""
 
 
 class Scratch(NamedTuple):
@@ -51,8 +62,14 @@ class Scratch(NamedTuple):
 NOWHERE = Strided(FloatsAt(0), 0, 0, 0)
 
 
-def strided(tensor: Tensor) -> Strided:
-    return Strided(floats_at(tensor), *tensor.stride()[:3])
+def strided(tensor: Tensor | None, heads: int | None = None) -> Strided:
+    """`tensor`, which may have one sample for all, and fewer heads than `heads`."""
+    if tensor is None:
+        return NOWHERE
+    size, stride = tensor.shape, tensor.stride()
+    group = heads // size[1] if heads and size[1] > 1 else 1
+    batch, head = stride[0] * (size[0] > 1), stride[1] * (size[1] > 1)
+    return Strided(floats_at(tensor), batch, head, stride[2], group)
 
 
 def floats_at(tensor: Tensor | None) -> FloatsAt:
@@ -133,6 +150,11 @@ def _as_ints(b: Any, pointer: Any) -> Any:
     return b.bitcast(pointer, ir.IntType(64).as_pointer())
 
 
+@instruction(_FIELD_TYPES[IntsAt], _FIELD_TYPES[IntsAt], types.int64)
+def skip(b: Any, ints: Any, count: Any) -> Any:
+    return b.gep(ints, [count])
+
+
 @step
 def ints_of(scratch: Scratch, task: int) -> Any:
     """The table of a matrix without columns, as room for one integer a row."""
@@ -141,7 +163,8 @@ def ints_of(scratch: Scratch, task: int) -> Any:
 
 @step
 def plane(tensor: Strided, sample: int, head: int) -> Floats:
-    return advance(tensor.start, sample * tensor.batch + head * tensor.head)
+    own_head = head if tensor.group == 1 else head // tensor.group
+    return advance(tensor.start, sample * tensor.batch + own_head * tensor.head)
 
 
 def numba_type(kind: Any) -> Any:

@@ -22,6 +22,8 @@ Vector = Any
 """`WIDTH` floats, or as many truth values."""
 Floats = Any
 """A pointer to floats."""
+Matrix = Any
+"""A table of pointers to rows of floats."""
 
 
 def _host_width() -> int:
@@ -39,6 +41,9 @@ def _host_width() -> int:
 
 
 WIDTH = _host_width()
+LINE = 16
+"""The floats in a cache line."""
+_SPANS = [2**power for power in range(WIDTH.bit_length() - 1)]
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 LANES, TRUTHS, BITS = (ir.VectorType(lane, WIDTH) for lane in (FLOAT, ir.IntType(1), INT))
@@ -50,6 +55,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
 
 VECTOR, MASK = _VectorType("vector"), _VectorType("mask")
 FLOATS, INTS32 = types.CPointer(types.float32), types.CPointer(types.int32)
+MATRIX = types.CPointer(FLOATS)
 register_model(_VectorType)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, LANES if kind == VECTOR else TRUTHS)
 )
@@ -89,6 +95,40 @@ def emit_fma(b: Any, *operands: Any) -> Any:
     return _call(b, f"llvm.fmuladd.v{WIDTH}f32", operands)
 
 
+def emit_zeroed_sums(b: Any, count: int) -> list[Any]:
+    return [cgutils.alloca_once_value(b, _constant(0)) for _ in range(count)]
+
+
+def emit_without_first(b: Any, lanes: Any, value: Any) -> Any:
+    """`value` with zeros in its first `lanes` lanes."""
+    count = emit_splat(b, b.sitofp(lanes, FLOAT))
+    kept = b.fcmp_ordered(">=", ir.Constant(LANES, list(map(float, range(WIDTH)))), count)
+    return b.select(kept, value, _constant(0))
+
+
+def emit_transpose(b: Any, square: Sequence[Any]) -> list[Any]:
+    lines = list(square)
+    for span in _SPANS:
+        for i in (i for i in range(WIDTH) if not i & span):
+            lines[i], lines[i + span] = _exchange(b, lines[i], lines[i + span], span)
+    return lines
+
+
+def emit_totals(b: Any, square: Sequence[Any]) -> Any:
+    """In each lane `i`, the sum of the lanes of `square[i]`."""
+    for span in _SPANS:
+        pairs = zip(square[::2], square[1::2], strict=True)
+        square = [b.fadd(*_exchange(b, first, second, span)) for first, second in pairs]
+    return square[0]
+
+
+def _exchange(b: Any, first: Any, second: Any, span: int) -> tuple[Any, Any]:
+    """Swap every other run of `span` lanes: a transpose of 2×2 blocks."""
+    low = [WIDTH + lane - span if lane & span else lane for lane in range(WIDTH)]
+    high = [WIDTH + lane if lane & span else lane + span for lane in range(WIDTH)]
+    return emit_shuffle(b, first, second, low), emit_shuffle(b, first, second, high)
+
+
 def _call(b: Any, name: str, operands: Sequence[Any]) -> Any:
     signature = ir.FunctionType(LANES, [operand.type for operand in operands])
     return b.call(cgutils.get_or_insert_function(b.module, signature, name), operands)
@@ -99,7 +139,7 @@ def _larger(b: Any, x: Any, y: Any) -> Any:
 
 
 def _across(b: Any, combine: Callable[..., Any], x: Any) -> Any:
-    for span in (2**power for power in range(WIDTH.bit_length() - 1)):
+    for span in _SPANS:
         x = combine(b, x, emit_shuffle(b, x, x, [lane ^ span for lane in range(WIDTH)]))
     return b.extract_element(x, INT(0))
 
@@ -112,15 +152,21 @@ LOWEST_POWER = -69.0
 """`exp` stops here, at 1e-30, so that no later product is a slow denormal number."""
 
 
+_SERIES = (1.0, 0.999999707, 0.499991493, 0.166676364, 0.041897964, 0.008290312)
+"""The polynomial nearest to `eʳ` for `|r| ≤ ln 2 / 2`; its relative error is under 1e-7."""
+
+
 def _exp(b: Any, x: Any) -> Any:
-    """`eˣ = 2ⁿ·eʳ` with `|r| ≤ ln 2 / 2`, where seven terms of the series suffice."""
+    """`eˣ = 2ⁿ·eʳ`. The polynomial is summed in pairs of terms, which need not wait for another."""
     x = _larger(b, x, _constant(LOWEST_POWER))
     rounder = _constant(1.5 * 2**23 + 127)  # leaves n + 127, the exponent's bits, in the mantissa
     shifted = emit_fma(b, x, _constant(1 / math.log(2)), rounder)
     r = emit_fma(b, b.fsub(shifted, rounder), _constant(-math.log(2)), x)
-    series = _constant(1 / math.factorial(6))
-    for power in range(5, -1, -1):
-        series = emit_fma(b, series, r, _constant(1 / math.factorial(power)))
+    low, middle, high = (
+        emit_fma(b, r, *map(_constant, _SERIES[i : i + 2][::-1])) for i in (0, 2, 4)
+    )
+    square = b.fmul(r, r)
+    series = emit_fma(b, emit_fma(b, high, square, middle), square, low)
     two_to_n = b.shl(b.bitcast(shifted, BITS), ir.Constant(BITS, [23] * WIDTH))
     return b.fmul(series, b.bitcast(two_to_n, LANES))
 
@@ -229,6 +275,13 @@ def add_to(b: Any, pointer: Any, index: Any, value: Any) -> None:
     emit_store(b, pointer, index, b.fadd(emit_load(b, pointer, index), value))
 
 
+@instruction(MASK, VECTOR, VECTOR, types.int32)
+def pair_survives(b: Any, keys: Any, others: Any, threshold: Any) -> Any:
+    """Dropout's draw: where the wrapping product of two lanes' bits reaches `threshold`."""
+    limit = b.bitcast(emit_splat(b, b.bitcast(threshold, FLOAT)), BITS)
+    return b.icmp_signed(">=", b.mul(b.bitcast(keys, BITS), b.bitcast(others, BITS)), limit)
+
+
 @instruction(MASK, INTS32, types.int64, types.int32, types.int32)
 def survives(b: Any, keys: Any, index: Any, key: Any, threshold: Any) -> Any:
     """Dropout's draw: where `keys[index + lane]·key`, wrapped to 32 bits, reaches `threshold`."""
@@ -242,17 +295,24 @@ def as_int32s(b: Any, pointer: Any) -> Any:
     return b.bitcast(pointer, INT.as_pointer())
 
 
+@instruction(types.boolean, FLOATS)
+def present(b: Any, pointer: Any) -> Any:
+    return cgutils.is_not_null(b, pointer)
+
+
 @instruction(FLOATS, FLOATS, types.int64)
 def advance(b: Any, pointer: Any, floats: Any) -> Any:
     return b.gep(pointer, [floats])
 
 
-@instruction(types.none, FLOATS, types.int64)
-def prefetch(b: Any, pointer: Any, index: Any) -> None:
+def emit_prefetch(b: Any, pointer: Any, index: Any) -> None:
     address = b.bitcast(b.gep(pointer, [index]), cgutils.voidptr_t)
     signature = ir.FunctionType(ir.VoidType(), [address.type, INT, INT, INT])
     function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
-    b.call(function, [address, INT(0), INT(2), INT(1)])
+    b.call(function, [address, INT(0), INT(3), INT(1)])
+
+
+prefetch = instruction(types.none, FLOATS, types.int64)(emit_prefetch)
 
 
 @step

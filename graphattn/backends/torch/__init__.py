@@ -12,6 +12,8 @@ _PATHS = {
     **shared("edges", Path(edges.run)),
     **per_sample("dense", Path(dense.run)),
     **per_sample("ranked", Path(dense.run)),
+    **per_sample("within", Path(edges.run_within)),
+    ("within", "picks", "given"): Path(edges.picks),
     **per_sample("chosen", Path(tiles.run)),
 }
 

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from graphattn.errors import InputError, by, check_choice
 from graphattn.forms.picking import check_amount
 from graphattn.forms.ranked import MAX_NODES, SYMMETRIES, Ranked
+from graphattn.forms.tiles import Tiles
+from graphattn.forms.within import Within
 from graphattn.graphs.builders.arguments import check_scores
 from graphattn.graphs.builders.fixed import Tiled
 from graphattn.graphs.graph import Graph, form_of
@@ -36,7 +38,7 @@ class TopK(nn.Module):
             candidates. `"binary"` weighs all alike, so that Q and K get no gradient from it.
         calibrate: A grid for which to make the learned tables of Eq. 8,
             `w = (A + A_I) ⊙ A_w`. They are resampled for other grids.
-        within: A pattern whose edges are the only candidates.
+        within: A pattern whose edges are the only candidates. Only those are scored.
 
     Examples:
         >>> q, k = torch.randn(2, 1, 3, 20, 8)
@@ -72,8 +74,10 @@ class TopK(nn.Module):
         sensor_grid: Sequence[int] | None = None,
     ) -> Graph:
         sides = check_scores(q, k, grid, sensor_grid)
-        nodes = max(sides["sensors"], sides["updates"])
-        check_limit("the number of nodes in a Top-k graph", nodes, MAX_NODES, "use a pattern")
+        if self.within is None or self.calibration is not None:
+            nodes = max(sides["sensors"], sides["updates"])
+            remedy = "use a pattern, or within= without calibrate="
+            check_limit("the number of nodes in a Top-k graph", nodes, MAX_NODES, remedy)
         if sides["apart"] and (self.symmetrize != "none" or self.self_loops or self.calibration):
             raise InputError(
                 f"Top-k from {sides['sensors']:,} sensors to {sides['updates']:,} other nodes has "
@@ -83,18 +87,20 @@ class TopK(nn.Module):
         calibration = (
             None if self.calibration is None else self.calibration(sides["grid"], q.device)
         )
-        form = Ranked(
-            **sides,
-            q=q,
-            k=with_heads(k, q.shape[1]),
-            amount=self.k,
-            symmetrize=self.symmetrize,
-            self_loops=self.self_loops,
-            binary=self.weights == "binary",
-            calibration=calibration,
-            within=None if self.within is None else form_of(self.within(q, k, grid, sensor_grid)),
-        )
-        return Graph(form)
+        fields = sides | {
+            "q": q,
+            "k": with_heads(k, q.shape[1]),
+            "amount": self.k,
+            "symmetrize": self.symmetrize,
+            "self_loops": self.self_loops,
+            "binary": self.weights == "binary",
+            "calibration": calibration,
+        }
+        if self.within is None:
+            return Graph(Ranked(**fields))
+        pattern = form_of(self.within(q, k, grid, sensor_grid))
+        assert isinstance(pattern, Tiles)
+        return Graph(Within(**fields, within=pattern))
 
     def unweighted(self) -> "TopK":
         """A copy without the calibration, for an operator that ignores edge weights."""
