@@ -8,7 +8,7 @@ import typer
 
 from graphattn.cli import options
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.errors import check_choice
+from graphattn.errors import check_choice, check_probability
 
 if TYPE_CHECKING:
     from graphattn.bench.contest import Row
@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 def command(
     target: Annotated[
-        str, typer.Argument(help="A pattern (name or file), topk, topk-layer, or a model.")
+        str,
+        typer.Argument(
+            help="A pattern (name or file), topk, topk-layer, knn, power-law, an .npz of edges, "
+            "or a model."
+        ),
     ] = "octagon",
     grid: Annotated[
         str | None,
@@ -27,20 +31,29 @@ def command(
     heads: Annotated[int | None, typer.Option(min=1, help="The number of heads.")] = None,
     head_dim: Annotated[int | None, typer.Option(min=1, help="The size of a head.")] = None,
     bias: Annotated[bool, typer.Option(help="Give a pattern its position bias.")] = True,
+    op: Annotated[
+        str | None, typer.Option(help="dot, gat, gcn or gin. A pattern or topk is then a layer.")
+    ] = None,
+    dropout: Annotated[float, typer.Option(help="Attention dropout; likewise.")] = 0.0,
+    mask: Annotated[
+        bool, typer.Option("--mask", help="Pad up to a quarter of each sample; likewise.")
+    ] = False,
+    within: Annotated[str | None, typer.Option(help="A pattern that Top-k picks within.")] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     backend: options.Backend = None,
     device: options.Device = None,
     seconds: Annotated[float, typer.Option(min=0, help="The least time to measure for.")] = 5,
     as_json: options.Json = False,
 ) -> None:
-    """Time a pattern, Top-k or a model against its peers, after checking that they agree."""
+    """Time a graph or a model against its peers. Exits with 1 if their results differ."""
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+    check_probability("--dropout", dropout)
     sizes = None if grid is None else options.parse_grid(grid)
 
     import torch
 
     from graphattn.bench import contest, targets
-    from graphattn.training.world import pick_device
+    from graphattn.tensors.devices import pick_device
 
     setup = contest.Setup(
         pick_device(device or "auto"),
@@ -51,6 +64,10 @@ def command(
         head_dim,
         bias,
         backend or "auto",
+        op,
+        dropout,
+        mask,
+        within,
     )
     chosen = targets.contest_for(target, setup)
     tell(f"checking and timing {len(chosen.contestants)} contestants")
@@ -58,9 +75,12 @@ def command(
     machine = {"device": str(setup.device), "dtype": dtype, "threads": torch.get_num_threads()}
     if as_json:
         show_json({"title": chosen.title, **machine, "results": [_as_data(row) for row in rows]})
-        return
-    show(f"{chosen.title}\n{setup.device}, {dtype}, {machine['threads']} threads\n")
-    _show_rows(rows)
+    else:
+        show(f"{chosen.title}\n{setup.device}, {dtype}, {machine['threads']} threads\n")
+        _show_rows(rows)
+    if differing := [row.name for row in rows if row.differs]:
+        tell(f"error: graphattn's results differ from those of {', '.join(differing)}")
+        raise typer.Exit(1)
 
 
 def _as_data(row: Row) -> dict[str, Any]:
@@ -98,6 +118,8 @@ def _show_rows(rows: list[Row]) -> None:
     show("Memory is torch's: the peak with backward, and what is kept for backward.")
     if not all(row.same_result for row in rows):
         show("* computes something else, and is there for scale.")
+    for path in rows[0].paths:
+        show(f"{rows[0].name} ran {path}")
     for row in rows:
         for note in row.notes:
             show(f"{row.name}: {note}")

@@ -1,14 +1,21 @@
 """Running contestants against each other: check that they agree, then time them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from graphattn.backends.choices import record_paths
 from graphattn.bench.measure import Timing, Work, interleaved, kept_for_backward, peak_memory
-from graphattn.patterns.limits import check_grid
+from graphattn.errors import by
+from graphattn.patterns.limits import check_grid, check_limit
+
+OURS = "graphattn"
+
+_MOST_NUMBERS = 2**30
 
 
 @dataclass(frozen=True)
@@ -23,11 +30,38 @@ class Setup:
     head_dim: int | None = None
     bias: bool = True
     backend: str = "auto"
+    op: str | None = None
+    dropout: float = 0.0
+    mask: bool = False
+    within: str | None = None
+
+    @property
+    def changes_layer(self) -> bool:
+        return self.op is not None or self.dropout > 0 or self.mask
 
     def grid_or(self, default: tuple[int, ...]) -> tuple[int, ...]:
         """The grid to use. A single size stands for every axis of `default`."""
         sizes = self.grid or default
         return check_grid(sizes * len(default) if len(sizes) == 1 else sizes)
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        check_limit("the number of values in a benchmark's tensor", math.prod(shape), _MOST_NUMBERS)
+        return torch.randn(shape, device=self.device, dtype=dtype or self.dtype, requires_grad=True)
+
+    def padding(self, batch: int, nodes: int) -> Tensor | None:
+        """The mask, if there is one. Each sample ends in more padding, the last in a quarter."""
+        if not self.mask:
+            return None
+        lengths = nodes - torch.arange(1, batch + 1) * nodes // (4 * batch)
+        return (torch.arange(nodes) < lengths[:, None]).to(self.device)
+
+    def extras(self) -> str:
+        return f", dropout {self.dropout:g}" * (self.dropout > 0) + ", with padding" * self.mask
+
+
+def describe(what: str, grid: tuple[int, ...], batch: int, heads: int, head_dim: int) -> str:
+    size = by(grid) if len(grid) > 1 else f"{grid[0]:,} nodes"
+    return f"{what}, {size}, batch {batch}, {heads} heads of {head_dim}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +75,9 @@ class Contestant:
     train: Work | None = None
     """What to time as the backward column, if more than forward and backward."""
     compiled: bool = False
+
+
+Check = Callable[[Contestant], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +98,9 @@ class Row:
     """Forward and backward together."""
     peak_bytes: int | None = None
     kept_bytes: int | None = None
+    paths: list[str] = field(default_factory=list)
+    """Those of graphattn's paths that it took."""
+    differs: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -73,14 +113,12 @@ def run(contest: Contest, setup: Setup, rounds: int, seconds: float) -> list[Row
     forwards: dict[str, Work] = {}
     backwards: dict[str, Work] = {}
     for check, works in ((_forward, forwards), (functools.partial(_backward, d_out), backwards)):
-        expected = check(ours)
+        expected = _seeded(check, ours, rows[ours.name])
         for contestant in contest.contestants:
-            if rows[contestant.name].notes:
+            if (row := rows[contestant.name]).notes:
                 continue
-            if note := _trouble(check, contestant, expected, tolerance):
-                rows[contestant.name].notes.append(
-                    note if works is forwards else f"backward {note}"
-                )
+            if note := _trouble(check, contestant, row, expected, tolerance):
+                row.notes.append(note if works is forwards else f"backward {note}")
             else:
                 own = contestant.train if works is backwards else None
                 works[contestant.name] = own or functools.partial(check, contestant)
@@ -105,14 +143,24 @@ def _backward(d_out: Tensor, contestant: Contestant) -> Sequence[Tensor]:
     return torch.autograd.grad(out, contestant.leaves, d_out.to(out.dtype))
 
 
+def _seeded(check: Check, contestant: Contestant, row: Row) -> Sequence[Tensor]:
+    """The contestant's results, with the dropout that all our back ends draw from one seed."""
+    torch.manual_seed(0)
+    with record_paths() as taken:
+        results = check(contestant)
+    row.paths = list(dict.fromkeys(map(str, taken)))
+    return results
+
+
 def _trouble(
-    check: Callable[[Contestant], Sequence[Tensor]],
+    check: Check,
     contestant: Contestant,
+    row: Row,
     expected: Iterable[Tensor],
     tolerance: float,
 ) -> str | None:
     try:
-        results = check(contestant)
+        results = _seeded(check, contestant, row)
     except Exception as error:  # a peer may fail in any way; the contest goes on without it
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         return f"cannot run: {reason[:160]}"
@@ -121,6 +169,7 @@ def _trouble(
     for result, target in zip(results, expected, strict=True):
         error_norm = float((result.float() - target.float()).norm())
         if not error_norm <= tolerance * float(target.float().norm()) + 1e-5:
+            row.differs = True
             return (
                 f"differs from graphattn by {error_norm / float(target.float().norm() + 1e-30):.1e}"
             )

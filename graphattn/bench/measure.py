@@ -79,6 +79,8 @@ def kept_for_backward(work: Work) -> int:
     sizes: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
+        if type(tensor) not in (Tensor, torch.nn.Parameter):  # a peer's wrapper has no storage
+            return tensor
         storage = tensor.untyped_storage()
         sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()

@@ -1,11 +1,14 @@
 """That the benchmark's peers compute what we do, and that it notices when they do not."""
 
 import json
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 
-from graphattn.bench import contest, measure, targets
+from graphattn.bench import contest, edge_lists, measure, targets
 from graphattn.cli import main
 from graphattn.patterns.gallery import GALLERY
 
@@ -31,6 +34,27 @@ def test_pattern_peers_agree(name, bias):
 def test_other_peers_agree(target):
     rows = rows_of(target, grid=(12, 12) if "nano" in target else (3, 5))
     assert [(row.name, row.notes) for row in rows if row.notes or not row.backward] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "path"),
+    [
+        ("cross", {"op": "gcn", "mask": True}, "tiles/weighted_sum/own"),
+        ("cross", {"dropout": 0.3}, "tiles/softmax_sum/dot"),
+        ("topk", {"op": "dot", "dropout": 0.3, "mask": True}, "ranked/softmax_sum/dot"),
+        ("topk", {"within": "octagon"}, "within/softmax_sum/additive"),
+        ("knn", {"op": "gin"}, "chosen/weighted_sum/own"),
+        ("power-law", {"mask": True}, "edges/softmax_sum/dot"),
+        ("power-law", {"op": "gat"}, "edges/softmax_sum/additive"),
+        ("power-law", {"op": "gat", "dropout": 0.3}, "edges/softmax_sum/additive"),
+        ("power-law", {"op": "gcn", "mask": True}, "edges/weighted_sum/own"),
+        ("power-law", {"op": "gin"}, "edges/weighted_sum/own"),
+    ],
+)
+def test_options_reach_the_call_and_its_peers(target, options, path):
+    rows = rows_of(target, grid=(40,) if target == "power-law" else (3, 5), head_dim=8, **options)
+    assert [(row.name, row.notes) for row in rows if row.notes or not row.backward] == []
+    assert [taken.split()[0] for taken in rows[0].paths] == [path]
 
 
 def test_a_wrong_or_broken_peer_gets_no_time():
@@ -76,6 +100,55 @@ def test_the_bench_command(capsys):
     for wrong, cause in ((["octagn"], "Did you mean 'octagon'"), (["--grid", "4x"], "'4x'")):
         code, _, err = run(capsys, "bench", *wrong)
         assert (code, cause in err) == (2, True)
+
+
+def test_results_that_differ_fail_the_command(capsys, monkeypatch):
+    x = torch.randn(5, requires_grad=True)
+    peers = [contest.Contestant("ours", x.sin, [x]), contest.Contestant("wrong", x.cos, [x])]
+    monkeypatch.setattr(targets, "contest_for", lambda *_: contest.Contest("", peers))
+    code, out, err = run(capsys, "bench", "--seconds", "0", "--json")
+    assert (code, [row["differs"] for row in json.loads(out)["results"]]) == (1, [False, True])
+    assert "differ from those of wrong" in err
+
+
+def test_edges_from_a_file(tmp_path):
+    pairs = np.array([[0, 1], [1, 2], [4, 2]], dtype=np.uint16)
+    np.savez(tmp_path / "directed.npz", edge_index=pairs.T)
+    np.savez_compressed(tmp_path / "undirected.npz", edges=pairs)
+    assert edge_lists.read_edges(tmp_path / "directed.npz").tolist() == [[0, 1, 4], [1, 2, 2]]
+    both = [[0, 1, 4, 1, 2, 2], [1, 2, 2, 0, 1, 4]]
+    assert edge_lists.read_edges(tmp_path / "undirected.npz").tolist() == both
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "cause"),
+    [
+        (None, [], "cannot read"),
+        ({"x": np.ones(3)}, [], "it has x"),
+        ({"edge_index": np.ones((3, 2), int)}, [], "shape (2, edges), got int64 of shape (3, 2)"),
+        ({"edges": np.ones((3, 2))}, [], "must be integers"),
+        ({"edges": np.array([[0, -1]])}, [], "-1"),
+        ({"edges": np.array([[0, 2**40]])}, [], "limited to"),
+        ({"edges": np.array([[0, 1]])}, ["--op", "gta"], "'gat'"),
+        ({"edges": np.array([[0, 1]])}, ["--op", "gcn", "--dropout", "0.1"], "no attention"),
+        ({"edges": np.array([[0, 1]])}, ["--within", "cross"], "--within goes with topk"),
+    ],
+)
+def test_a_bad_edge_list_is_refused(capsys, tmp_path, arrays, options, cause):
+    path = tmp_path / "graph.npz"
+    path.write_text("0,1") if arrays is None else np.savez(path, **arrays)
+    code, _, err = run(capsys, "bench", str(path), *options)
+    assert (code, cause in err) == (2, True), err
+
+
+def test_it_needs_nothing_of_the_trainers():
+    code = (
+        "import sys; sys.modules.update({'graphattn.training': None, 'graphattn.data': None});"
+        "import graphattn.cli as cli;"
+        "cli.main(['bench', 'knn', '--grid', '3x4', '--seconds', '0', '--backend', 'torch'])"
+    )
+    out = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "graphattn ran chosen/softmax_sum/dot on torch" in out
 
 
 def test_the_models_and_doctor_commands(capsys):
