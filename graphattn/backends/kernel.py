@@ -18,7 +18,7 @@ from graphattn.tensors.tracing import is_eager
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
 Gradients = Mapping[str, Tensor | Sequence[Tensor]]
 
-FEATURES = ("q", "k", "v")
+FEATURES = ("q", "k", "v", "ranking_q", "ranking_k")
 """The gradients of these fields are laid out as `new_features`; all others are contiguous."""
 
 _SCHEMA_TYPES: dict[Any, str] = {

@@ -111,6 +111,19 @@ def edge_numbers(layout: Layout, device: torch.device) -> tuple[Tensor, ...]:
 
 
 @planned
+def edge_places(layout: Layout, device: torch.device) -> tuple[Tensor, ...]:
+    """Where the edges stand in `edge_table`, without listing them: each update node's first, and
+    then for each group `(tiles, sensor cells)`, how far behind that each sensor's is.
+    """
+    degrees, ranks = np.zeros(layout[3] + math.prod(layout[1]), np.int64), []
+    for update, sensor, _ in _node_tables(layout):
+        heard = (sensor >= 0).sum(1, keepdims=True)
+        degrees[update[update >= 0]] = np.broadcast_to(heard, update.shape)[update >= 0]
+        ranks.append(sensor.argsort(1).argsort(1) - (sensor.shape[1] - heard))
+    return tuple(torch.from_numpy(t).to(device) for t in (degrees.cumsum() - degrees, *ranks))
+
+
+@planned
 def offset_index(layout: Layout, device: torch.device) -> tuple[Tensor, ...]:
     """For each kernel, `(variants, update cells, sensor cells)` places in its table of offsets."""
     pattern = decode(layout[0])

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import assert_agrees, call_of, random_pattern, results, skip_unless_available
+from cases import assert_agrees, random_pattern, results, skip_unless_available
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 import graphattn as ga
-from graphattn.backends import dispatch
-from graphattn.backends.call import Additive
+from graphattn.backends.kernel import Kernel
 from graphattn.graphs.graph import form_of
 
 
@@ -42,12 +42,13 @@ def python(code, **environment):
     return done
 
 
-def test_auto_picks_it_for_the_hot_paths_only():
-    x, tiles = torch.randn(1, 1, 6, 8), ga.Graph.from_pattern("octagon", (2, 3))
-    terms = Additive(x[..., 0], x[..., 1])
-    assert dispatch.choose(call_of(tiles, x), "auto") == "numba"
-    assert dispatch.choose(call_of(ga.TopK(2)(x, x), x, terms), "auto") == "numba"
-    assert dispatch.choose(call_of(tiles, x, terms), "auto") == "torch"
+@pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
+@pytest.mark.parametrize("graph", ["octagon", ga.TopK(0.3)], ids=["pattern", "topk"])
+def test_auto_fuses_every_operator(graph, op):
+    layer = ga.GraphAttention(16, 2, graph, op, dropout=0.1 * (op in ("dot", "gat")))
+    with ga.record_paths() as taken:
+        layer(torch.randn(2, 5, 9, 16), mask=torch.rand(2, 5, 9) < 0.8)
+    assert {choice.backend for choice in taken} == {"numba"}
 
 
 @pytest.mark.parametrize("count", [2, 5])
@@ -110,18 +111,37 @@ def test_compiles_without_a_graph_break(layer):
         torch.testing.assert_close(step(compiled, x), step(layer, x))
 
 
-def test_the_operators_describe_themselves_truly():
-    from graphattn.backends.numba import table  # noqa: F401 (defines them)
-
-    q, k, v = (torch.randn(5, 6, 2, 2).permute(3, 2, 1, 0).requires_grad_() for _ in range(3))
-    bias, terms = torch.randn(2, 1, 6, 6, requires_grad=True), torch.randn(2, 2, 2, 6)
-    tables = [torch.rand(6, 6, requires_grad=True) for _ in range(2)]
+def test_the_operators_describe_themselves_truly(monkeypatch):
+    seen, run = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *args: seen.append(args[:2]) or run(*args))
+    q, k, v = (torch.randn(5, 6, heads, 2).permute(3, 2, 1, 0) for heads in (4, 2, 2))
+    bias, on_edges = torch.randn(4, 6, 6), torch.randn(4, 36)
+    q, k, v, bias, on_edges = (x.requires_grad_() for x in (q, k, v, bias, on_edges))
+    full, ranked = ga.Graph.full(6), ga.TopK(2, calibrate=(6,))(q, q, (6,))
+    ga.attention(q, k, v, full, bias, edge_bias=on_edges, dropout=0.5)
+    ga.edge_scores(full, q, k)
+    ga.softmax_sum(ranked, v, additive=(q[..., 0], k[..., 0]))
+    ranked.degrees()
+    assert len(seen) == 4
     checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
-    for op, arguments in (
-        (torch.ops.graphattn.cpu_tiles, (q, k, v, [bias], None, "", [6], 0)),
-        (torch.ops.graphattn.cpu_topk, (q, k, v, terms, tables, 2, "all", True, False)),
-    ):
-        assert set(torch.library.opcheck(op, arguments, **checks).values()) == {"SUCCESS"}
+    for kernel, inputs in seen:
+        inputs = tree_map_only(torch.Tensor, as_leaf, tuple(inputs))
+        forward = getattr(torch.ops.graphattn, kernel.name)
+        assert set(torch.library.opcheck(forward, inputs, **checks).values()) == {"SUCCESS"}
+        wanted = [
+            name
+            for name, value in zip(kernel.inputs._fields, inputs, strict=True)
+            if tree_any_only(torch.Tensor, lambda x: x.requires_grad, value)
+        ]
+        inputs = tree_map_only(torch.Tensor, torch.detach, inputs)
+        out, *kept = forward(*inputs)
+        backward = getattr(torch.ops.graphattn, f"{kernel.name}_backward")
+        outcome = torch.library.opcheck(backward, (out, kept, " ".join(wanted), *inputs), **checks)
+        assert set(outcome.values()) == {"SUCCESS"}
+
+
+def as_leaf(tensor):
+    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def test_a_second_derivative_raises(layer):

@@ -26,6 +26,7 @@ Kernel = Callable[[Any, int], None]
 
 _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _locks = functools.cache(lambda process, purpose: threading.Lock())  # a child gets fresh ones
+_compiled: dict[Callable[..., None], Any] = {}
 
 
 def task_count(shares: int) -> int:
@@ -36,8 +37,8 @@ def launch(kernel: Kernel, job: Any) -> None:
     kind: Any = type(job)
     fields = ctypes.create_string_buffer(packed(job))
     address, parallel = ctypes.addressof(fields), job.tasks > 1 and not forks.forked
+    code = address_of(kernel, *_kernel_arguments(kind))
     with _locks(os.getpid(), "compile"):
-        code = _compiled(kernel, kind).address
         on_threads = _thread_loop() if parallel else None
     if on_threads is None:
         for task in range(job.tasks):
@@ -54,9 +55,17 @@ def launch(kernel: Kernel, job: Any) -> None:
             numba.set_num_threads(before)
 
 
+def address_of(function: Callable[..., None], *arguments: Any) -> int:
+    """Where the machine code of `function` starts. It is compiled on first use."""
+    with _locks(os.getpid(), "compile"):
+        if function not in _compiled:
+            _compiled[function] = compiling.c_function(function, *arguments)
+        return int(_compiled[function].address)
+
+
 @functools.cache
-def _compiled(kernel: Kernel, job: Any) -> Any:
-    return compiling.c_function(kernel, types.CPointer(numba_type(job)), types.int64)
+def _kernel_arguments(job: Any) -> tuple[Any, ...]:
+    return types.CPointer(numba_type(job)), types.int64
 
 
 @functools.cache
@@ -70,10 +79,18 @@ def _thread_loop() -> Any:
             torch.set_num_threads(threads)
 
 
-@instruction(types.none, types.int64, types.int64, types.int64)
-def _call(b: Any, code: Any, job: Any, task: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [job.type, task.type])
-    b.call(b.inttoptr(code, signature.as_pointer()), [job, task])
+def caller(*arguments: Any) -> Any:
+    """The instruction `call(address, *values)`, for the functions that take `arguments`."""
+
+    @instruction(types.none, types.int64, *arguments)
+    def call(b: Any, code: Any, *values: Any) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        b.call(b.inttoptr(code, signature.as_pointer()), values)
+
+    return call
+
+
+_call = caller(types.int64, types.int64)
 
 
 def _each_task(code: int, job: int, tasks: int) -> None:

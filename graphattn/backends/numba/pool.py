@@ -6,7 +6,9 @@ the kernel that fills them. So a result's memory comes back here when the result
 
 import collections
 import contextlib
+import math
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -27,17 +29,25 @@ EMPTIERS.append(_idle.clear)
 
 
 def new_features(like: Tensor, batch: int | None = None) -> Tensor:
-    """`fused.new_features` in float32, from idle memory if there is some of that size."""
-    own_batch, heads, nodes, dim = like.shape
-    shape = (own_batch if batch is None else batch, heads, nodes, dim)
-    size = 4 * shape[0] * heads * nodes * dim
+    """`fused.new_features` in float32."""
+    shape = like.shape if batch is None else (batch, *like.shape[1:])
+    return _new(shape, fused.feature_strides(like))
+
+
+def new_floats(*shape: int) -> Tensor:
+    """An empty, contiguous tensor."""
+    return _new(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _new(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """From idle memory if there is some of that size."""
+    size = 4 * math.prod(shape)
     profiled = is_profiling()  # it sees only torch's own memory
     if profiled or not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
-        return fused.new_features(like, batch)
+        return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
     block = _take(size)
-    strides = [4 * stride for stride in fused.feature_strides(like)]
     array: NDArray[np.float32] = np.ndarray(
-        shape, np.float32, block, -block.ctypes.data % _LINE, strides
+        shape, np.float32, block, -block.ctypes.data % _LINE, [4 * stride for stride in strides]
     )
     weakref.finalize(array, _give_back, size, block).atexit = False
     return torch.from_numpy(array)

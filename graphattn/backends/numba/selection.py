@@ -1,18 +1,24 @@
-"""Top-k without sorting: a search for each row's threshold, `WIDTH` rows at a time.
-
-The scores lie transposed, a sensor a row, so each lane of a vector belongs to another update node
-and nothing crosses lanes. A *strip* is `WIDTH` columns of that matrix.
-"""
+"""Top-k without sorting: a search for each update node's threshold, a strip at a time."""
 
 import math
+from typing import Any
 
+from llvmlite import ir
+from numba import types
+
+from graphattn.backends.numba.blocks import Strip
+from graphattn.backends.numba.private import cgutils
 from graphattn.backends.numba.simd import (
+    BITS,
+    FLOATS,
+    LANES,
+    VECTOR,
     WIDTH,
-    Floats,
     Vector,
-    advance,
     any_lane,
+    emit_load,
     exp,
+    instruction,
     load,
     maximum,
     minimum,
@@ -27,27 +33,29 @@ _GUESSES = 8
 
 
 @step
-def score_range(strip: Floats, stride: int, nodes: int) -> tuple[Vector, Vector]:
-    low = high = load(strip, 0)
-    for row in range(1, nodes):
-        score = load(strip, row * stride)
-        low, high = minimum(low, score), maximum(high, score)
+def confine(scores: Strip, sensors: int, offsets: Strip) -> tuple[Vector, Vector]:
+    """Set the scores of absent sensors to −∞, and return the range of the others."""
+    low, high = splat(math.inf), splat(-math.inf)
+    for place in range(0, sensors * WIDTH, WIDTH):
+        if offsets[place]:
+            store(scores, place, splat(-math.inf))
+        else:
+            score = load(scores, place)
+            low, high = minimum(low, score), maximum(high, score)
     return low, high
 
 
 @step
 def find_threshold(
-    strip: Floats, stride: int, nodes: int, picks: int, low: Vector, high: Vector
+    scores: Strip, sensors: int, candidates: int, picks: int, low: Vector, high: Vector
 ) -> tuple[Vector, Vector]:
     """The threshold, and how many scores equal to it are picked beside those above it.
 
     Throughout, at least `picks` scores reach `low` and fewer reach `high`. A lane is done when
     exactly `picks` reach `low`, or when no float lies between the two, which means a tie.
     """
-    for row in range(nodes, nodes + -nodes % 4):
-        store(strip, row * stride, splat(-math.inf))
     high = where(low < high, high + abs(high) * 1e-6 + 1e-30, low)
-    reach_low, reach_high = splat(nodes), splat(0)
+    reach_low, reach_high = splat(candidates), splat(0)
     rounds = 0
     while True:
         middle = 0.5 * low + 0.5 * high
@@ -58,49 +66,47 @@ def find_threshold(
             share = (reach_low - picks + 0.5) / (reach_low - reach_high + 1)
             guess = low + (high - low) * share
             middle = where((low < guess) & (guess < high), guess, middle)
-        reach = _count_reaching(strip, stride, nodes, middle)
+        reach = _count_reaching(scores, sensors, middle)
         enough, too_few = searching & (reach >= picks), searching & (reach < picks)
         low, reach_low = where(enough, middle, low), where(enough, reach, reach_low)
         high, reach_high = where(too_few, middle, high), where(too_few, reach, reach_high)
         rounds += 1
 
 
-@step
-def _count_reaching(strip: Floats, stride: int, nodes: int, level: Vector) -> Vector:
-    count = splat(0)
-    for row in range(0, nodes, 4):
-        four = advance(strip, row * stride)
-        part = where(load(four, 0) >= level, 1, 0)  # a sum of its own, so that the CPU runs ahead
-        for other in range(1, 4):
-            part = where(load(four, other * stride) >= level, part + 1, part)
-        count += part
-    return count
+@instruction(VECTOR, FLOATS, types.int64, VECTOR)
+def _count_reaching(b: Any, scores: Any, sensors: Any, level: Any) -> Any:
+    """It counts in integers, whose sums take one cycle."""
+    count = cgutils.alloca_once_value(b, ir.Constant(BITS, None))
+    with cgutils.for_range(b, sensors) as loop:
+        score = emit_load(b, scores, b.mul(loop.index, sensors.type(WIDTH)))
+        b.store(b.sub(b.load(count), b.sext(b.fcmp_ordered(">=", score, level), BITS)), count)
+    return b.sitofp(b.load(count), LANES)
 
 
 @step
 def mark_picks(
-    strip: Floats,
-    stride: int,
-    nodes: int,
+    scores: Strip,
+    sensors: int,
+    leaders: int,
     threshold: Vector,
     ties: Vector,
     peak: Vector,
     scale: float,
     binary: int,
-) -> None:
-    """Replace each score by `nodes·softmax`, or by 1 if `binary`; negated unless picked."""
+) -> Vector:
+    """Replace each score by its exponential, or by 1 if `binary`, negated unless it is picked.
+
+    The first `leaders` sensors are always picked, and absent ones become 0. Returns the sum.
+    """
     sums = splat(0)
-    for row in range(nodes):
-        score = load(strip, row * stride)
-        tied = score == threshold
-        picked = (score > threshold) | (tied & (ties > 0))
-        ties = where(tied, ties - 1, ties)
+    for place in range(0, sensors * WIDTH, WIDTH):
+        score = load(scores, place)
         raised = splat(1) if binary else exp((score - peak) * scale)
+        raised = where(score == -math.inf, 0, raised)
         sums += raised
-        store(strip, row * stride, where(picked, raised, -raised))
-    if not binary:
-        factor = nodes / sums
-        for row in range(nodes):
-            store(strip, row * stride, load(strip, row * stride) * factor)
-    for row in range(nodes, nodes + -nodes % WIDTH):
-        store(strip, row * stride, splat(0))
+        if place >= leaders * WIDTH:
+            tied = score == threshold
+            raised = where((score > threshold) | (tied & (ties > 0)), raised, -raised)
+            ties = where(tied, ties - 1, ties)
+        store(scores, place, raised)
+    return sums

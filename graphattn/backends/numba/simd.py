@@ -313,17 +313,3 @@ def emit_prefetch(b: Any, pointer: Any, index: Any) -> None:
 
 
 prefetch = instruction(types.none, FLOATS, types.int64)(emit_prefetch)
-
-
-@step
-def load_within(pointer: Floats, index: int, length: int) -> Vector:
-    """`load` from a row of `length` floats, with zeros in the lanes beyond its end."""
-    if index + WIDTH <= length:
-        return load(pointer, index)
-    return _load_where(pointer, index, counting_from(0) < length - index)
-
-
-@instruction(VECTOR, FLOATS, types.int64, MASK)
-def _load_where(b: Any, pointer: Any, index: Any, mask: Any) -> Any:
-    address = b.bitcast(b.gep(pointer, [index]), LANES.as_pointer())
-    return _call(b, f"llvm.masked.load.v{WIDTH}f32.p0", [address, INT(4), mask, _constant(0)])

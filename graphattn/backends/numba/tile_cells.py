@@ -1,126 +1,119 @@
-"""Walking over the tiles: which is next, which rows it reads, and fetching those early."""
+"""Walking over the tiles: which is next, and which nodes it holds."""
 
-import math
 from typing import Any, NamedTuple
 
-from graphattn.backends.numba.job import IntsAt, Scratch, Strided, matrix_of, plane
-from graphattn.backends.numba.matrix import Matrix, fill
-from graphattn.backends.numba.simd import Floats, advance, prefetch, step
+from graphattn.backends.numba.attention import Cells, Side
+from graphattn.backends.numba.blocks import DEPTH, LANES_OF_A_BLOCK, Block
+from graphattn.backends.numba.job import IntsAt, Strided, plane, skip
+from graphattn.backends.numba.products import Frame
+from graphattn.backends.numba.simd import LINE, WIDTH, prefetch, present, step
 
 
-class Sizes(NamedTuple):
+class Walk(NamedTuple):
+    """The work is a list of *visits*: by sample, then run of heads, then tile or bundle."""
+
+    tasks: int
     batch: int
     heads: int
-    nodes: int
+    together: int
+    """How many heads one visit serves."""
+    stops: int
+    """How many visits each sample and run of heads takes."""
+    span: int
+    """How many tiles one visit serves: 1, or `WIDTH` for a bundle."""
     tiles: int
     updates: int
     sensors: int
-    lanes: int
-    """The sensors, rounded up to whole vectors."""
-    key_dim: int
-    value_dim: int
+    sensor_nodes: int
+    update_table: IntsAt
+    sensor_table: IntsAt
+    table_batch: int
+    table_head: int
+    """With `table_batch`, the strides of the sensor table."""
+    update_mask: Strided
+    sensor_mask: Strided
+    """Null, or 0 for padding."""
 
 
-class Tables(NamedTuple):
-    update: IntsAt
-    sensor: IntsAt
-    variant: IntsAt
-    masked: int
-    mask: IntsAt
-    """`(batch, nodes)`, 0 for padding; read only if `masked`."""
-
-
-@step
-def share(n: Sizes, task: int, tasks: int) -> tuple[int, int]:
-    items = n.batch * n.tiles * n.heads
-    return items * task // tasks, items * (task + 1) // tasks
-
-
-@step
-def place_of(n: Sizes, item: int) -> tuple[int, int, int]:
-    return item // (n.tiles * n.heads), item // n.heads % n.tiles, item % n.heads
-
-
-@step
-def next_place(n: Sizes, sample: int, tile: int, head: int) -> tuple[int, int, int]:
-    if head + 1 < n.heads:
-        return sample, tile, head + 1
-    return (sample, tile + 1, 0) if tile + 1 < n.tiles else (sample + 1, 0, 0)
-
-
-@step
-def blank_rows(blank: Scratch, task: int) -> tuple[Floats, Floats]:
-    rows = matrix_of(blank, task)
-    fill(rows[0], 2 * blank.stride, 0.0)
-    return rows[0], rows[1]
-
-
-@step
-def find_cells(nodes: Any, deaf: Floats, tables: Any, n: Sizes, sample: int, tile: int) -> None:
-    """List the tile's sensors and then its update cells, with −1 for absent and padded ones."""
-    for cell in range(n.sensors):
-        nodes[cell] = tables.sensor[tile * n.sensors + cell]
-    for cell in range(n.sensors, n.lanes):
-        nodes[cell] = -1
-    for cell in range(n.updates):
-        nodes[n.lanes + cell] = tables.update[tile * n.updates + cell]
-    if tables.masked:
-        for cell in range(n.lanes + n.updates):
-            if nodes[cell] >= 0 and not tables.mask[sample * n.nodes + nodes[cell]]:
-                nodes[cell] = -1
-    for cell in range(n.lanes):
-        deaf[cell] = 0.0 if nodes[cell] >= 0 else -math.inf
-
-
-@step
-def gather(
-    rows: Matrix,
-    tensor: Strided,
-    sample: int,
-    head: int,
-    nodes: Any,
-    start: int,
-    count: int,
-    absent: Floats,
-) -> None:
-    first = plane(tensor, sample, head)
-    for row in range(count):
-        node = nodes[start + row]
-        rows[row] = advance(first, node * tensor.node) if node >= 0 else absent
-
-
-class _Cells(NamedTuple):
-    """A run of entries of an index table, for one sample and head."""
-
-    table: Any
-    start: int
-    stop: int
+class Visit(NamedTuple):
     sample: int
     head: int
+    tile: int
+    """The first of each."""
+    nodes: Any
+    """The update nodes, a strip of absent ones, and the sensors."""
+    ahead: int
+    """How far from these the next visit's are listed."""
 
 
 @step
-def ahead(tables: Any, n: Sizes, place: tuple[int, int, int]) -> tuple[_Cells, _Cells]:
-    """The update and sensor cells to prefetch."""
-    sample, tile, head = place
-    end = tile + 1 if sample < n.batch else tile
-    return (
-        _Cells(tables.update, tile * n.updates, end * n.updates, sample, head),
-        _Cells(tables.sensor, tile * n.sensors, end * n.sensors, sample, head),
+def share(walk: Walk, task: int) -> tuple[int, int]:
+    visits = walk.batch * (walk.heads // walk.together) * walk.stops
+    return visits * task // walk.tasks, visits * (task + 1) // walk.tasks
+
+
+@step
+def arrive(lists: Any, walk: Walk, number: int, first: int, last: int) -> Visit:
+    """Visit `number`. The nodes are listed one visit early, in the halves of `lists` by turns."""
+    for upcoming in range(number + (number > first), number + 2):
+        _list_nodes(_visit(lists, walk, upcoming, last), walk)
+    return _visit(lists, walk, number, last)
+
+
+@step
+def _visit(lists: Any, walk: Walk, number: int, last: int) -> Visit:
+    half, turn = (walk.updates + walk.sensors) * walk.span + WIDTH, number & 1
+    run, stop = divmod(min(number, last - 1), walk.stops)
+    sample, head = divmod(run * walk.together, walk.heads)
+    return Visit(sample, head, stop * walk.span, skip(lists, turn * half), -half if turn else half)
+
+
+@step
+def _list_nodes(visit: Visit, walk: Walk) -> None:
+    """Padding is absent, and so is a sensor that only padding hears."""
+    updates, sensors = visit.nodes, skip(visit.nodes, walk.updates * walk.span + WIDTH)
+    first = visit.sample * walk.table_batch + visit.head * walk.table_head
+    for cell in range(walk.updates * walk.span + WIDTH):
+        updates[cell] = -1
+    for own in range(walk.span):
+        tile, hears = visit.tile + own, False
+        for cell in range(walk.updates if tile < walk.tiles else 0):
+            node = walk.update_table[tile * walk.updates + cell]
+            if node >= 0 and _is_real(walk.update_mask, visit.sample, node):
+                updates[own + cell], hears = node, True
+        for cell in range(walk.sensors):
+            node = walk.sensor_table[first + tile * walk.sensors + cell] if hears else -1
+            real = 0 <= node < walk.sensor_nodes and _is_real(walk.sensor_mask, visit.sample, node)
+            sensors[cell * walk.span + own] = node if real else -1
+
+
+@step
+def cells_of(visit: Visit, walk: Walk, head: int, start: int, spare: Block) -> Cells:
+    """The block of the update cells from `start` on."""
+    updates, own_ahead, sensors_ahead = walk.updates * walk.span, visit.ahead, visit.ahead
+    if walk.span > 1:
+        sensors_ahead = 0
+    elif walk.sensors > DEPTH:  # the next visit is too far off
+        own_ahead, sensors_ahead = 0, DEPTH
+    lanes = min(updates - start, LANES_OF_A_BLOCK)
+    return Cells(
+        visit.sample,
+        head,
+        Side(skip(visit.nodes, start), lanes + -lanes % WIDTH, own_ahead),
+        Side(skip(visit.nodes, updates + WIDTH), walk.sensors * walk.span, sensors_ahead),
+        Frame(lanes, walk.sensors, spare),
     )
 
 
 @step
-def part(cells: _Cells, start: int, count: int) -> _Cells:
-    stop = min(cells.start + start + count, cells.stop)
-    return _Cells(cells.table, cells.start + start, stop, cells.sample, cells.head)
+def _is_real(mask: Strided, sample: int, node: int) -> bool:
+    return not present(mask.start) or mask.start[sample * mask.batch + node * mask.node] != 0
 
 
 @step
-def warm(tensor: Strided, cells: _Cells, dim: int) -> None:
-    """Prefetch rows for the next tile. Calls are spread out, as only so many can be under way."""
-    first = plane(tensor, cells.sample, cells.head)
-    for cell in range(cells.start, cells.stop):
-        row = max(cells.table[cell], 0) * tensor.node
-        for column in range(0, dim, 16):
-            prefetch(first, row + column)
+def warm(tensor: Strided, dim: int, at: Cells, ahead: int, lane: int) -> None:
+    """Prefetch the next visit's update rows for the strip at `lane`."""
+    first, nodes = plane(tensor, at.sample, at.head), skip(at.updates.nodes, ahead + lane)
+    for column in range(0, dim, LINE):
+        for own in range(WIDTH):
+            prefetch(first, max(nodes[own], 0) * tensor.node + column)

@@ -1,156 +1,129 @@
-"""The kernels of pattern + `dot`: for each sample, tile and head, score, normalise and mix.
+"""The kernels of the tile forms: for each sample, tile and head, score, normalise and mix.
 
-They serve every kernel shape and head size. The backward pass recomputes the attention, so nothing
-but the inputs is kept for it.
+Sizes and options are run-time arguments, so these two serve every pattern, head size and operator.
 """
 
 from typing import Any, NamedTuple
 
-from graphattn.backends.numba.job import Scratch, Strided, ints_of, matrix_of
-from graphattn.backends.numba.matrix import add_transposed_product, multiply, transpose
-from graphattn.backends.numba.simd import step
-from graphattn.backends.numba.tile_cells import (
-    Sizes,
-    Tables,
-    ahead,
-    blank_rows,
-    find_cells,
-    gather,
-    next_place,
-    part,
-    place_of,
-    share,
-    warm,
+from graphattn.backends.numba import strips
+from graphattn.backends.numba.attention import (
+    NO_SCORE,
+    Cells,
+    Operands,
+    Room,
+    Scratches,
+    message,
+    message_backward,
+    of_sensors,
+    room_of,
+    score,
+    score_backward,
 )
-from graphattn.backends.numba.tile_softmax import Bias, normalise, unnormalise
+from graphattn.backends.numba.blocks import LANES_OF_A_BLOCK, fill
+from graphattn.backends.numba.job import Scratch, Strided, ints_of
+from graphattn.backends.numba.simd import WIDTH, inlined, present
+from graphattn.backends.numba.tile_cells import Visit, Walk, arrive, cells_of, share, warm
 from graphattn.backends.numba.tile_sums import Sum, clear, gather_sums, owned
-
-CHUNK = 48
-"""How many update cells are scored at a time."""
+from graphattn.backends.numba.tile_terms import (
+    EdgeValues,
+    Table,
+    add_edges,
+    add_table,
+    add_table_backward,
+    cut_self_loops,
+    write_edges,
+)
 
 
 class Job(NamedTuple):
     tasks: int
-    sizes: Sizes
-    tables: Tables
-    scale: float
-    bias: Bias
-    q: Strided
-    k: Strided
-    v: Strided
-    out: Strided
-    """The output, or in the backward pass its gradient."""
-    dq: Strided
+    walk: Walk
+    op: Operands
+    """Without `v`, the result is the scores themselves, on the edges."""
+    self_loops: int
+    table: Table
+    edges: EdgeValues
+    sensor_bias: Strided
+    """A zero with no strides if there is none."""
     dk: Sum
     dv: Sum
     first_group: int
     """Whether dK and dV have yet to be cleared."""
-    blank: Scratch
-    """A row of zeros that absent cells read, and a row that they write to."""
+    scratches: Scratches
     nodes: Scratch
-    deaf: Scratch
-    """What to add to each sensor's score: 0, or −∞ if it is absent."""
-    q_rows: Scratch
-    k_rows: Scratch
-    v_rows: Scratch
-    out_rows: Scratch
-    dq_rows: Scratch
-    dk_rows: Scratch
-    dv_rows: Scratch
-    k_t: Scratch
-    v_t: Scratch
-    alpha: Scratch
-    d_alpha: Scratch
 
 
 def forward(jobs: Any, task: int) -> None:
     job = jobs[0]
-    n = job.sizes
-    zeros, bin_ = blank_rows(job.blank, task)
-    nodes, deaf = ints_of(job.nodes, task), matrix_of(job.deaf, task)[0]
-    q, k, v = matrix_of(job.q_rows, task), matrix_of(job.k_rows, task), matrix_of(job.v_rows, task)
-    out, k_t = matrix_of(job.out_rows, task), matrix_of(job.k_t, task)
-    alpha = matrix_of(job.alpha, task)
-    first, last = share(n, task, job.tasks)
-    upcoming = place_of(n, first)
-    for item in range(first, last):
-        sample, tile, head = upcoming
-        upcoming = next_place(n, sample, tile, head)
-        if head == 0 or item == first:
-            find_cells(nodes, deaf, job.tables, n, sample, tile)
-        variant = _variant(job.bias, job.tables, tile)
-        updates, sensors = ahead(job.tables, n, upcoming)
-        gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
-        gather(v, job.v, sample, head, nodes, 0, n.sensors, zeros)
-        warm(job.k, sensors, n.key_dim)
-        transpose(k_t, k, n.lanes, 0, n.key_dim)
-        warm(job.v, sensors, n.value_dim)
-        for start in range(0, n.updates, CHUNK):
-            rows = min(CHUNK, n.updates - start)
-            gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
-            gather(out, job.out, sample, head, nodes, n.lanes + start, rows, bin_)
-            multiply(alpha, q, k_t, rows, n.key_dim, n.lanes)
-            warm(job.q, part(updates, start, rows), n.key_dim)
-            normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
-            warm(job.out, part(updates, start, rows), n.value_dim)
-            multiply(out, alpha, v, rows, n.sensors, n.value_dim)
+    walk, op, room = job.walk, job.op, room_of(job.scratches, task)
+    first, last = share(walk, task)
+    for number in range(first, last):
+        visit = arrive(ints_of(job.nodes, task), walk, number, first, last)
+        for head in range(visit.head, visit.head + walk.together):
+            for start in range(0, walk.updates, LANES_OF_A_BLOCK):
+                at = cells_of(visit, walk, head, start, room.spare)
+                score(op, room, at)
+                if not present(op.v.start):
+                    write_edges(room.alpha, job.edges, walk, at, visit.tile)
+                    continue
+                _normalise(job, room, at, visit, start)
+                message(op, room, at)
 
 
 def backward(jobs: Any, task: int) -> None:
     job = jobs[0]
-    n = job.sizes
-    zeros, bin_ = blank_rows(job.blank, task)
-    nodes, deaf = ints_of(job.nodes, task), matrix_of(job.deaf, task)[0]
-    q, k, v = matrix_of(job.q_rows, task), matrix_of(job.k_rows, task), matrix_of(job.v_rows, task)
-    d_out, dq = matrix_of(job.out_rows, task), matrix_of(job.dq_rows, task)
-    dk, dv = matrix_of(job.dk_rows, task), matrix_of(job.dv_rows, task)
-    k_t, v_t = matrix_of(job.k_t, task), matrix_of(job.v_t, task)
-    alpha, d_alpha = matrix_of(job.alpha, task), matrix_of(job.d_alpha, task)
-    first, last = share(n, task, job.tasks)
-    upcoming = place_of(n, first)
+    walk, op, room = job.walk, job.op, room_of(job.scratches, task)
+    to_edges = present(job.edges.results.start)
+    first, last = share(walk, task)
     own_from = 0
-    for item in range(first, last):
-        sample, tile, head = upcoming
-        upcoming = next_place(n, sample, tile, head)
-        if item == first or (tile == 0 and head == 0):
-            own_from, own_to = owned(job.dk, n, task, sample, first, last)
+    for number in range(first, last):
+        visit = arrive(ints_of(job.nodes, task), walk, number, first, last)
+        if number == first or visit.tile == 0:
+            own_from, own_to = owned(job.dk, walk, task, number, last)
             if job.first_group:
-                clear(job.dk.total, sample, own_from, own_to)
-                clear(job.dv.total, sample, own_from, own_to)
-        if head == 0 or item == first:
-            find_cells(nodes, deaf, job.tables, n, sample, tile)
-        variant = _variant(job.bias, job.tables, tile)
-        updates, sensors = ahead(job.tables, n, upcoming)
-        gather(k, job.k, sample, head, nodes, 0, n.lanes, zeros)
-        gather(v, job.v, sample, head, nodes, 0, n.lanes, zeros)
-        warm(job.k, sensors, n.key_dim)
-        gather_sums(dk, job.dk, (task, sample, head), nodes, n.sensors, own_from, bin_)
-        gather_sums(dv, job.dv, (task, sample, head), nodes, n.sensors, own_from, bin_)
-        transpose(k_t, k, n.lanes, 0, n.key_dim)
-        transpose(v_t, v, n.lanes, 0, n.value_dim)
-        warm(job.v, sensors, n.value_dim)
-        for start in range(0, n.updates, CHUNK):
-            rows = min(CHUNK, n.updates - start)
-            gather(q, job.q, sample, head, nodes, n.lanes + start, rows, zeros)
-            gather(d_out, job.out, sample, head, nodes, n.lanes + start, rows, zeros)
-            gather(dq, job.dq, sample, head, nodes, n.lanes + start, rows, bin_)
-            multiply(alpha, q, k_t, rows, n.key_dim, n.lanes)
-            warm(job.q, part(updates, start, rows), n.key_dim)
-            multiply(d_alpha, d_out, v_t, rows, n.value_dim, n.lanes)
-            warm(job.out, part(updates, start, rows), n.value_dim)
-            normalise(alpha, rows, n, job.scale, deaf, job.bias, head, variant, start)
-            warm(job.dq, part(updates, start, rows), n.key_dim)
-            place = ((task * n.heads + head) * job.bias.variants + variant) * n.updates + start
-            unnormalise(d_alpha, alpha, rows, n.lanes, job.scale, job.bias, place)
-            add_transposed_product(dv, alpha, d_out, n.sensors, rows, n.value_dim)
-            if start == 0:
-                warm(job.dk.total, sensors, n.key_dim)
-            add_transposed_product(dk, d_alpha, q, n.sensors, rows, n.key_dim)
-            if start == 0:
-                warm(job.dv.total, sensors, n.value_dim)
-            multiply(dq, d_alpha, k, rows, n.sensors, n.key_dim)
+                clear(job.dk, walk, visit, own_from, own_to)
+                clear(job.dv, walk, visit, own_from, own_to)
+        for head in range(visit.head, visit.head + walk.together):
+            for start in range(0, walk.updates, LANES_OF_A_BLOCK):
+                at = cells_of(visit, walk, head, start, room.spare)
+                if present(op.v.start):
+                    score(op, room, at)
+                    _normalise(job, room, at, visit, start)
+                    dv = gather_sums(room, job.dv, at, task, own_from)
+                    message_backward(op, room, at, dv, op.score != NO_SCORE or to_edges)
+                else:
+                    for lane in range(0, at.frame.lanes, WIDTH):
+                        fill(room.d_alpha[lane], walk.sensors, 0.0)
+                    add_edges(room.d_alpha, job.edges, walk, at, visit.tile)
+                if present(job.table.gradient.start):
+                    add_table_backward(
+                        room.d_alpha, room.update_rows, job.table, walk, at, visit.tile, start, task
+                    )
+                if to_edges:
+                    if not job.self_loops:
+                        cut_self_loops(room.d_alpha, walk, at)
+                    write_edges(room.d_alpha, job.edges, walk, at, visit.tile)
+                if op.score != NO_SCORE:
+                    dk = gather_sums(room, job.dk, at, task, own_from)
+                    score_backward(op, room, at, dk)
 
 
-@step
-def _variant(bias: Bias, tables: Any, tile: int) -> int:
-    return int(tables.variant[tile]) if bias.variants > 1 else 0
+@inlined
+def _normalise(job: Job, room: Room, at: Cells, visit: Visit, start: int) -> None:
+    """Turn the scores in `room.alpha` into the weights of the sum."""
+    walk, given = job.walk, present(job.edges.values.start)
+    if start == 0 and (at.head == visit.head or job.sensor_bias.head):
+        of_sensors(room.offsets, job.sensor_bias, at, room.never)
+    if present(job.table.values.start):
+        add_table(room.alpha, room.update_rows, job.table, walk, at, visit.tile, start)
+    if given:
+        add_edges(room.alpha, job.edges, walk, at, visit.tile)
+    for lane in range(0, at.frame.lanes, WIDTH):
+        if not present(job.op.dq.start):
+            warm(job.op.q, job.op.key_dim, at, visit.ahead, lane)
+        if job.op.softmax:
+            strips.softmax(room.alpha[lane], walk.sensors, room.offsets)
+        elif not given:
+            strips.mark_heard(room.alpha[lane], walk.sensors, room.offsets)
+    if not job.self_loops:
+        cut_self_loops(room.alpha, walk, at)

@@ -1,156 +1,176 @@
-"""Setting up the kernels of pattern + `dot`, one launch for each group of tiles."""
+"""Setting up the kernels of the tile forms, one launch for each group of tiles."""
 
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from einops import rearrange
+import torch
 from torch import Tensor
 
-from graphattn.backends.numba import cell_kernels
+from graphattn.backends.numba import bundle_products, shared_products
 from graphattn.backends.numba import tile_kernels as kernels
-from graphattn.backends.numba.job import (
-    NOWHERE,
-    allocate,
-    feature_rows,
-    floats_at,
-    ints_at,
-    strided,
-    trimmed,
-    whole_vectors,
-)
+from graphattn.backends.numba.blocks import DEPTH, POINTERS
+from graphattn.backends.numba.job import NOWHERE, feature_rows, ints_at, strided, vector_rows
 from graphattn.backends.numba.launch import launch, task_count
-from graphattn.backends.numba.pool import new_features
+from graphattn.backends.numba.operands import ZERO, Tensors, room
+from graphattn.backends.numba.pool import new_floats
+from graphattn.backends.numba.products import products_of
 from graphattn.backends.numba.simd import WIDTH
-from graphattn.backends.numba.tile_cells import Sizes, Tables
-from graphattn.backends.numba.tile_softmax import Bias
-from graphattn.backends.numba.tile_sums import Spills, Sum
-from graphattn.forms.tables import Group
+from graphattn.backends.numba.tile_cells import Walk
+from graphattn.backends.numba.tile_sums import NO_SUM, Spills
+from graphattn.backends.numba.tile_terms import EdgeValues, Table
+from graphattn.forms import tables
 
-_NO_SUM = Sum(NOWHERE, NOWHERE, ints_at(None))
+_CPU = torch.device("cpu")
+_LEAST_VISITS_A_TASK = 8
+_MOST_SENSORS_FOR_ALL_HEADS = 256
+"""Up to here a tile's heads go together, as they lie in memory; above, a head's tiles do."""
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    biases: Sequence[Tensor],
-    mask: Tensor | None,
-    groups: Sequence[Group],
-) -> Tensor:
-    inputs = _Inputs(q, k, v, biases, mask)
-    out = inputs.new_like(inputs.v)
-    for index, group in enumerate(groups):
+class Inputs(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    """None for the scores themselves."""
+    terms: list[Tensor]
+    scale: float
+    softmax: bool
+    self_loops: bool
+    keys: list[Tensor]
+    threshold: int
+    rate: float
+    update_mask: Tensor | None
+    sensor_mask: Tensor | None
+    batch: int
+    heads: int
+
+    updates: int
+    sensors: int
+    chosen: list[Tensor]
+    """The tables of each group in turn, where no pattern gives them."""
+    pattern: str
+    grid: list[int]
+    sensor_grid: list[int]
+    global_tokens: int
+    biases: list[Tensor]
+    on_edges: Tensor | None
+    sensor_bias: Tensor | None
+
+    @property
+    def layout(self) -> tables.Layout:
+        return self.pattern, tuple(self.grid), tuple(self.sensor_grid), self.global_tokens
+
+
+def forward(inputs: Inputs) -> list[Tensor]:
+    tensors = _Tensors(inputs)
+    out = tensors.new_for_updates(tensors.v)
+    scores = tensors.new_on_edges() if out is None else None
+    for index, group in enumerate(tensors.groups):
         if len(group.update):
-            module, group = _plan(group)
-            job, _memory = inputs.job(index, group, out, module)
-            launch(module.forward, job)
-    return trimmed(out, v)
+            job, _memory = tensors.job(index, out, None, tensors.on_edges, scores, backward=False)
+            launch(kernels.forward, job)
+    return [tensors.output(out) if scores is None else scores]
 
 
 def backward(
-    d_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    biases: Sequence[Tensor],
-    mask: Tensor | None,
-    groups: Sequence[Group],
-) -> list[Tensor]:
-    """The gradients of `q`, `k`, `v` and each bias."""
-    inputs, d_out = _Inputs(q, k, v, biases, mask), feature_rows(d_out)
-    dq, dk, dv = inputs.new_like(inputs.q), new_features(inputs.k), new_features(inputs.v)
-    d_biases, first_group = [], True
-    for index, group in enumerate(groups):
-        updates, sensors = group.update.shape[1], group.sensor.shape[1]
-        module, group = _plan(group)
-        job, _memory = inputs.job(index, group, d_out, module)
-        n = job.sizes
-        stride = sensors if module is cell_kernels else n.lanes
-        d_bias = q.new_zeros(job.tasks, n.heads, job.bias.variants, updates, stride)
-        if n.tiles:
-            spills = Spills(job.tasks, n, group.sensor, dk, dv)
-            dk_sum, dv_sum = spills.sums()
-            job = job._replace(
-                bias=job.bias._replace(gradient=floats_at(d_bias)),
-                dq=strided(dq),
-                dk=dk_sum,
-                dv=dv_sum,
-                first_group=int(first_group),
-            )
-            launch(module.backward, job)
-            spills.add()
-            first_group = False
-        if job.bias.variants:
-            d_biases.append(d_bias[..., :sensors].sum(0))
-    return [trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), *d_biases]
+    inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
+) -> dict[str, Any]:
+    tensors = _Tensors(inputs)
+    dq = tensors.new_for_updates(tensors.q)
+    dk, dv = tensors.new_for_sensors(tensors.k), tensors.new_for_sensors(tensors.v)
+    d_edges = tensors.new_on_edges() if "on_edges" in wanted else None
+    d_rows, read = (
+        (None, d_out.contiguous()) if dv is None else (feature_rows(d_out), tensors.on_edges)
+    )
+    d_biases = [bias.new_zeros(bias.shape) for bias in inputs.biases if "biases" in wanted]
+    first_group = True
+    for index, group in enumerate(tensors.groups):
+        if not len(group.update):
+            continue
+        job, _memory = tensors.job(index, d_rows, dq, read, d_edges, backward=True)
+        spills, table = Spills(job.walk, group.sensor, dk, dv), job.table
+        if index < len(d_biases):
+            parts = d_out.new_zeros(job.tasks, *tensors.biases[index].shape)
+            table = table._replace(gradient=strided(parts.flatten(0, 1)))
+        dk_sum, dv_sum = spills.sums()
+        job = job._replace(table=table, dk=dk_sum, dv=dv_sum, first_group=int(first_group))
+        launch(kernels.backward, job)
+        spills.add()
+        if index < len(d_biases):
+            torch.sum(parts[..., : job.walk.sensors], 0, out=d_biases[index])
+        first_group = False
+    return tensors.gradients(wanted, q=dq, k=dk, v=dv, on_edges=d_edges) | {"biases": d_biases}
 
 
-def _plan(group: Group) -> tuple[ModuleType, Group]:
-    """The kernels that suit a group, and its tables as they read them."""
-    tiles, updates = group.update.shape
-    if updates > 1 or tiles < WIDTH // 2:
-        return kernels, group
-    spare = -tiles % WIDTH
-    update, sensor = (F.pad(table, (0, 0, 0, spare), value=-1) for table in group[:2])
-    sensor = rearrange(sensor, "(strip lane) cell -> strip (cell lane)", lane=WIDTH).contiguous()
-    return cell_kernels, Group(update.view(-1, WIDTH), sensor, F.pad(group.variant, (0, spare)))
+class _Tensors(Tensors):
+    inputs: Inputs
 
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs, inputs.updates, inputs.sensors)
+        chosen = [table.contiguous() for table in inputs.chosen]
+        self.groups: Sequence[tables.Group] = [
+            tables.Group(*chosen[i : i + 3]) for i in range(0, len(chosen), 3)
+        ] or tables.groups(inputs.layout, _CPU)
+        self.biases = [vector_rows(bias) for bias in inputs.biases]
+        self.on_edges = None if inputs.on_edges is None else inputs.on_edges.contiguous()
+        masks = inputs.update_mask, inputs.sensor_mask
+        self.masks = [None if mask is None else mask[:, None].float() for mask in masks]
 
-class _Inputs:
-    """The tensors as the kernels read them. It keeps any copies alive while they do."""
-
-    def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], mask: Tensor | None
-    ) -> None:
-        self.scale = float(q.shape[-1] ** -0.5)
-        self.q, self.k, self.v = feature_rows(q), feature_rows(k), feature_rows(v)
-        self.biases = [bias.contiguous() for bias in biases]
-        self.mask = None if mask is None else mask.expand(len(q), -1).long().contiguous()
-
-    def new_like(self, tensor: Tensor) -> Tensor:
-        """Room for a row an update cell. No kernel writes those of padding."""
-        return new_features(tensor) if self.mask is None else new_features(tensor).zero_()
+    def new_on_edges(self) -> Tensor:
+        """No kernel writes the edges of padding."""
+        values = new_floats(self.batch, self.heads, tables.edge_count(self.inputs.layout))
+        return values.zero_() if any(mask is not None for mask in self.masks) else values
 
     def job(
-        self, index: int, group: Group, out: Tensor, module: ModuleType
-    ) -> tuple[kernels.Job, Tensor]:
-        batch, heads, nodes, key_dim = self.q.shape
-        (tiles, updates), sensors = group.update.shape, group.sensor.shape[1]
-        lanes, value_dim = whole_vectors(sensors), self.v.shape[-1]
-        tasks, chunk = task_count(batch * tiles * heads), min(updates, kernels.CHUNK)
-        by_tile = module is kernels
-        memory, scratch = allocate(
-            tasks,
-            blank=(2, max(key_dim, value_dim)),
-            nodes=(lanes + updates, 0),
-            deaf=(1, lanes),
-            **dict.fromkeys(("q_rows", "out_rows", "dq_rows"), (chunk, 0)),
-            **dict.fromkeys(("k_rows", "v_rows", "dk_rows", "dv_rows"), (lanes, 0)),
-            k_t=(key_dim * by_tile, lanes),
-            v_t=(value_dim * by_tile, lanes),
-            alpha=(chunk if by_tile else 1, lanes),
-            d_alpha=(chunk if by_tile else 1, lanes),
+        self,
+        index: int,
+        out: Tensor | None,
+        dq: Tensor | None,
+        read: Tensor | None,
+        written: Tensor | None,
+        backward: bool,
+    ) -> tuple[kernels.Job, Any]:
+        """A group's job and its memory. `read` and `written` are on the edges."""
+        update, sensor, variant = self.groups[index]
+        walk = self._walk(update, sensor)
+        lanes, listed = walk.updates * walk.span, walk.sensors * walk.span
+        nodes = 2 * (lanes + WIDTH + listed) + DEPTH + POINTERS
+        dim = max(self.key_dim, self.value_dim)
+        memory, scratches, own = room(
+            walk.tasks, lanes, walk.sensors, listed, dim, nodes=(nodes, 0)
         )
-        bias = Bias(0, NOWHERE, floats_at(None))
-        if index < len(self.biases):
-            table = self.biases[index]
-            bias = bias._replace(variants=table.shape[1], values=strided(table))
-        update, sensor, variant = map(ints_at, group)
+        products = products_of(shared_products if walk.span == 1 else bundle_products, backward)
+        first = rank = None
+        if read is not None or written is not None:
+            first, *ranks = tables.edge_places(self.inputs.layout, _CPU)
+            rank = ranks[index]
+        bias, sensor_bias = self.biases[index : index + 1], self.inputs.sensor_bias
         job = kernels.Job(
-            tasks=tasks,
-            sizes=Sizes(batch, heads, nodes, tiles, updates, sensors, lanes, key_dim, value_dim),
-            tables=Tables(update, sensor, variant, int(self.mask is not None), ints_at(self.mask)),
-            scale=self.scale,
-            bias=bias,
-            q=strided(self.q),
-            k=strided(self.k),
-            v=strided(self.v),
-            out=strided(out),
-            dq=NOWHERE,
-            dk=_NO_SUM,
-            dv=_NO_SUM,
+            tasks=walk.tasks,
+            walk=walk,
+            op=self.operands(products, out, dq),
+            self_loops=int(self.inputs.self_loops),
+            table=Table(strided(bias[0]) if bias else NOWHERE, NOWHERE, ints_at(variant)),
+            edges=EdgeValues(strided(read), strided(written), ints_at(first), ints_at(rank)),
+            sensor_bias=ZERO if sensor_bias is None else strided(sensor_bias, self.heads),
+            dk=NO_SUM,
+            dv=NO_SUM,
             first_group=0,
-            **scratch,
+            scratches=scratches,
+            nodes=own["nodes"],
         )
-        return job, memory
+        return job, (memory, first, rank)
+
+    def _walk(self, update: Tensor, sensor: Tensor) -> Walk:
+        (tiles, updates), sensors = update.shape, sensor.shape[-1]
+        span = WIDTH if updates == 1 and tiles >= WIDTH // 2 else 1
+        stops, by_sample, by_head = -(-tiles // span), 0, 0
+        if sensor.ndim == 4:
+            by_sample, by_head = (sensor.stride(i) * (sensor.shape[i] > 1) for i in (0, 1))
+        enough = self.batch * stops >= _LEAST_VISITS_A_TASK * torch.get_num_threads()
+        alike = not by_head and sensors <= _MOST_SENSORS_FOR_ALL_HEADS
+        together = self.heads if enough and alike else 1
+        return Walk(
+            task_count(self.batch * self.heads // together * stops),
+            self.batch, self.heads, together, stops, span, tiles, updates, sensors, self.sensors,
+            ints_at(update), ints_at(sensor), by_sample, by_head, *map(strided, self.masks),
+        )  # fmt: skip

@@ -1,133 +1,172 @@
-"""Setting up the kernels of Top-k + `gat`."""
+"""Setting up the kernels of Top-k."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
+from graphattn.backends.numba import shared_products
 from graphattn.backends.numba import topk_kernels as kernels
-from graphattn.backends.numba.job import (
-    NOWHERE,
-    allocate,
-    feature_rows,
-    floats_at,
-    strided,
-    trimmed,
-    vector_rows,
-    whole_vectors,
-)
-from graphattn.backends.numba.launch import launch, task_count
-from graphattn.backends.numba.pool import new_features
-from graphattn.backends.numba.topk_rows import Calibration, Setup
-from graphattn.backends.pairs import TopKSettings
+from graphattn.backends.numba.blocks import DEPTH, LANES_OF_A_BLOCK, POINTERS
+from graphattn.backends.numba.job import feature_rows, floats_at, ints_at, strided, whole_vectors
+from graphattn.backends.numba.launch import Kernel, launch, task_count
+from graphattn.backends.numba.operands import ZERO, Tensors, room
+from graphattn.backends.numba.products import products_of
+from graphattn.backends.numba.simd import WIDTH
+from graphattn.backends.numba.topk_weights import Weighing
+from graphattn.forms.picking import picks
 from graphattn.forms.ranked import SYMMETRIES
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, terms: Tensor, tables: Sequence[Tensor], settings: TopKSettings
-) -> tuple[Tensor, Tensor]:
-    """The output, and each row's threshold and ties. Those and `terms` are `(b, h, 2, nodes)`."""
-    inputs = _Inputs(q, k, v, terms, tables, settings)
-    out, found = new_features(inputs.v), torch.empty_like(inputs.terms)
-    job, _memory = inputs.job(out, found, backward=False)
-    launch(kernels.forward, job)
-    return trimmed(out, v), found[..., : q.shape[2]].contiguous()
+class Inputs(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    """None for the degrees."""
+    terms: list[Tensor]
+    scale: float
+    softmax: bool
+    self_loops: bool
+    keys: list[Tensor]
+    threshold: int
+    rate: float
+    update_mask: Tensor | None
+    sensor_mask: Tensor | None
+    batch: int
+    heads: int
+
+    ranking_q: Tensor
+    ranking_k: Tensor
+    amount: float
+    is_share: bool
+    global_tokens: int
+    adds_loops: bool
+    symmetrize: str
+    binary: bool
+    calibration: list[Tensor]
+
+
+def forward(inputs: Inputs) -> list[Tensor]:
+    """The result, and each update node's threshold and ties."""
+    t = _Tensors(inputs)
+    found = t.ranking_q.new_empty(t.batch, t.heads, 2, t.lanes)
+    if t.v is None:
+        into, out_of = (found.new_zeros(t.batch, t.heads, size) for size in (t.lanes, t.sensors))
+        t.launch(kernels.forward, found, into, out_of, {})
+        return [torch.cat([into[..., : t.updates], out_of], dim=2), found]
+    out = t.new_for_updates(t.v)
+    t.launch(kernels.forward, found, out, None, {})
+    return [t.output(out), found]
 
 
 def backward(
-    d_out: Tensor,
-    found: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    terms: Tensor,
-    tables: Sequence[Tensor],
-    settings: TopKSettings,
-) -> list[Tensor]:
-    """The gradients of `q`, `k`, `v`, `terms` and each table."""
-    inputs = _Inputs(q, k, v, terms, tables, settings)
-    d_out, found = feature_rows(d_out), vector_rows(found)
-    dq, dk, dv = new_features(inputs.q), new_features(inputs.k), new_features(inputs.v)
-    d_terms = torch.empty_like(inputs.terms)
-    job, _memory = inputs.job(d_out, found, backward=True)
-    nodes = job.setup.nodes
-    d_tables = q.new_zeros(job.tasks, len(tables), nodes, job.setup.lanes)
-    job = job._replace(
-        calibration=job.calibration._replace(gradients=floats_at(d_tables)),
-        dq=strided(dq),
-        dk=strided(dk),
-        dv=strided(dv),
-        d_terms=floats_at(d_terms),
-    )
-    launch(kernels.backward, job)
-    if settings.binary:
-        dq, dk = dq.zero_(), dk.zero_()
-    return [
-        *(trimmed(dq, q), trimmed(dk, k), trimmed(dv, v), d_terms[..., :nodes].contiguous()),
-        *(d_tables[:, index, :, :nodes].sum(0) for index in range(len(tables))),
-    ]
+    inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
+) -> dict[str, Any]:
+    t = _Tensors(inputs)
+    full = {"q": t.new_for_updates(t.q), "k": t.new_for_sensors(t.k), "v": t.new_for_sensors(t.v)}
+    if "ranking_q" in wanted or "ranking_k" in wanted:
+        full["ranking_q"] = t.new_for_updates(t.ranking_q)
+        full["ranking_k"] = t.new_for_sensors(t.ranking_k)
+    for name in ("k", "v", "ranking_k"):
+        if full.get(name) is not None:
+            full[name].zero_()
+    d_tables = d_out.new_zeros(t.tasks, 2, *t.tables[0].shape) if t.tables else None
+    d_outs = d_out.split([t.updates, t.sensors], 2) if t.v is None else (feature_rows(d_out), None)
+    t.launch(kernels.backward, kept[0], *d_outs, full | {"tables": d_tables})
+    gradients = t.gradients(wanted, **full)
+    if d_tables is not None:
+        tables = rearrange(d_tables.sum(0), "table strip sensor lane -> table (strip lane) sensor")
+        cells = slice(inputs.global_tokens, t.updates)
+        gradients["calibration"] = [
+            table[cells, cells].clone(memory_format=torch.contiguous_format) for table in tables
+        ]
+    return gradients
 
 
-class _Inputs:
-    """The tensors as the kernels read them. It keeps any copies alive while they do."""
+class _Tensors(Tensors):
+    inputs: Inputs
 
-    def __init__(
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs, inputs.ranking_q.shape[2], inputs.ranking_k.shape[2])
+        self.ranking_q, self.ranking_k = map(feature_rows, (inputs.ranking_q, inputs.ranking_k))
+        self.lanes, self.tasks = whole_vectors(self.updates), task_count(self.batch * self.heads)
+        self.tables = list(map(self._as_strips, inputs.calibration, (0.0, 1.0)))
+
+    def _as_strips(self, table: Tensor, neutral: float) -> Tensor:
+        leaders = self.inputs.global_tokens
+        table = F.pad(table, (leaders, 0, leaders, self.lanes - self.updates), value=neutral)
+        return rearrange(table, "(strip lane) sensor -> strip sensor lane", lane=WIDTH).contiguous()
+
+    def _listed(self, nodes: int, length: int, mask: Tensor | None) -> Tensor:
+        """`Nodes`' lists, and room behind them for reading ahead."""
+        lists = np.full(self.batch * length + DEPTH + POINTERS, -1, np.int64)
+        own = lists[: self.batch * length].reshape(self.batch, length)[:, :nodes]
+        np.copyto(own, np.arange(nodes), where=True if mask is None else mask.numpy())
+        return torch.from_numpy(lists)
+
+    def _counts(self, sensor_lists: Tensor) -> Tensor:
+        """`Ranking.counts`."""
+        inputs = self.inputs
+        real = sensor_lists.numpy()[: self.batch * self.sensors].reshape(self.batch, -1) >= 0
+        among = real[:, inputs.global_tokens :].sum(1)
+        amount = inputs.amount if inputs.is_share else int(inputs.amount)
+        picked = [picks(amount, count) for count in among.tolist()]
+        return torch.from_numpy(np.stack([real.sum(1), among, picked], axis=1, dtype=np.int64))
+
+    def launch(
         self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        terms: Tensor,
-        tables: Sequence[Tensor],
-        settings: TopKSettings,
+        kernel: Kernel,
+        found: Tensor,
+        out: Tensor,
+        out_degrees: Tensor | None,
+        gradients: dict[str, Any],
     ) -> None:
-        self.q, self.k, self.v = feature_rows(q), feature_rows(k), feature_rows(v)
-        self.terms, *self.tables = (vector_rows(x) for x in (terms, *tables))
-        batch, heads, nodes, key_dim = self.q.shape
-        self.setup = Setup(
-            planes=batch * heads,
-            heads=heads,
-            nodes=nodes,
-            lanes=whole_vectors(nodes),
-            key_dim=key_dim,
-            value_dim=self.v.shape[-1],
-            picks=settings.picks,
-            symmetry=SYMMETRIES.index(settings.symmetrize),
-            self_loops=int(settings.self_loops),
-            binary=int(settings.binary),
-            scale=float(q.shape[-1] ** -0.5),
+        inputs, sensors, backward = self.inputs, self.sensors, kernel is kernels.backward
+        dim, block = self.ranking_q.shape[3], (min(self.lanes, LANES_OF_A_BLOCK), sensors)
+        _memory, scratches, own = room(
+            self.tasks, self.updates, sensors, sensors, max(dim, self.key_dim, self.value_dim),
+            marks=(self.lanes, sensors), d_marks=(self.lanes * backward, sensors),
+            weights=block, mirrors=block, heard=(sensors, 0),
+        )  # fmt: skip
+        update_lists = self._listed(self.updates, self.lanes, inputs.update_mask)
+        sensor_lists = self._listed(sensors, sensors, inputs.sensor_mask)
+        counts = self._counts(sensor_lists)
+        ranking = kernels.Ranking(
+            q=strided(self.ranking_q, self.heads),
+            k=strided(self.ranking_k, self.heads),
+            dq=strided(gradients.get("ranking_q")),
+            dk=strided(gradients.get("ranking_k")),
+            dim=dim,
+            scale=inputs.ranking_q.shape[3] ** -0.5,
+            leaders=inputs.global_tokens,
+            self_loops=int(inputs.adds_loops),
+            binary=int(inputs.binary),
+            counts=ints_at(counts),
+            found=strided(found),
+            searching=int(not backward),
         )
-
-    def job(self, out: Tensor, found: Tensor, backward: bool) -> tuple[kernels.Job, Tensor]:
-        s, tasks = self.setup, task_count(self.setup.planes)
-        dim = max(s.key_dim, s.value_dim)
-        memory, scratch = allocate(
-            tasks,
-            zeros=(1, dim),
-            rows=(s.lanes, 0),
-            other_rows=(s.lanes, 0),
-            marks=(s.lanes, s.lanes),
-            d_marks=(s.lanes if backward else 0, s.lanes),
-            **dict.fromkeys(("picks", "weights", "alpha", "d_alpha"), (kernels.CHUNK, s.lanes)),
-            transposed=(dim, s.lanes),
-            dense=(s.nodes, dim),
-            sums=(s.nodes, dim),
-        )
-        shift, gain = self.tables or (None, None)
-        nothing = floats_at(None)
+        shift, gain = map(floats_at, self.tables or (None, None))
         job = kernels.Job(
-            tasks=tasks,
-            setup=s,
-            calibration=Calibration(len(self.tables), floats_at(shift), floats_at(gain), nothing),
-            q=strided(self.q),
-            k=strided(self.k),
-            v=strided(self.v),
-            terms=floats_at(self.terms),
-            found=floats_at(found),
-            out=strided(out),
-            dq=NOWHERE,
-            dk=NOWHERE,
-            dv=NOWHERE,
-            d_terms=nothing,
-            **scratch,
+            tasks=self.tasks,
+            planes=self.batch * self.heads,
+            heads=self.heads,
+            nodes=kernels.Nodes(
+                self.updates, sensors, ints_at(update_lists), ints_at(sensor_lists)
+            ),
+            ranking=ranking,
+            weighing=Weighing(sensors, SYMMETRIES.index(inputs.symmetrize), shift, gain),
+            op=self.operands(products_of(shared_products, backward), out, gradients.get("q")),
+            out_degrees=strided(out_degrees),
+            self_loops=int(inputs.self_loops),
+            zero=ZERO,
+            dk=strided(gradients.get("k")),
+            dv=strided(gradients.get("v")),
+            d_tables=floats_at(gradients.get("tables")),
+            scratches=scratches,
+            **own,
         )
-        return job, memory
+        launch(kernel, job)

@@ -1,28 +1,57 @@
 """The paths that the Top-k kernels serve."""
 
-import torch
+from torch import Tensor
 
-from graphattn.backends import pairs
-from graphattn.backends.call import Call
-from graphattn.backends.fused import new_features
+from graphattn.backends.call import Call, Dot
+from graphattn.backends.fused import DTYPES
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.numba import topk
-from graphattn.backends.table import Path, Table
-
-KERNEL = Kernel(
-    "cpu_topk",
-    pairs.TopKInputs,
-    forward=lambda i: topk.forward(*i[:5], pairs.TopKSettings(*i[5:])),
-    backward=lambda i, d_out, kept, wanted: pairs.named(
-        topk.backward(d_out, kept[0], *i[:5], pairs.TopKSettings(*i[5:])),
-        *("q", "k", "v", "terms", "tables"),
-    ),
-    new_results=lambda i: [new_features(i.v), i.terms.new_empty(i.terms.shape)],
-)
+from graphattn.backends.numba.job import whole_vectors
+from graphattn.backends.numba.operands import common_inputs, new_output
+from graphattn.backends.table import Path, Table, per_sample
+from graphattn.forms.ranked import Ranked
 
 
-def _run(call: Call) -> torch.Tensor:
-    return KERNEL(pairs.topk_inputs(call, torch.float32), call)
+def _new_results(inputs: topk.Inputs) -> list[Tensor]:
+    q, planes = inputs.ranking_q, (inputs.batch, inputs.heads)
+    found = q.new_empty(*planes, 2, whole_vectors(q.shape[2]))
+    if inputs.v is None:
+        return [q.new_empty(*planes, q.shape[2] + inputs.ranking_k.shape[2]), found]
+    return [new_output(inputs, q.shape[2]), found]
 
 
-PATHS: Table = {("ranked", "softmax_sum", "additive"): Path(_run, pairs.topk_refusal)}
+KERNEL = Kernel("cpu_topk", topk.Inputs, topk.forward, topk.backward, _new_results)
+
+
+def _run(call: Call) -> Tensor:
+    form = call.form
+    assert isinstance(form, Ranked)
+    weighted = not isinstance(call.score, Dot)
+    binary = form.binary or not weighted
+    q, k = ((x.detach() if binary else x).float() for x in (form.q, form.k))
+    inputs = topk.Inputs(
+        **common_inputs(call),
+        ranking_q=q,
+        ranking_k=k,
+        amount=float(form.amount),
+        is_share=isinstance(form.amount, float),
+        global_tokens=form.global_tokens,
+        adds_loops=form.self_loops,
+        symmetrize=form.symmetrize,
+        binary=binary,
+        calibration=[table.float() for table in form.calibration or () if weighted],
+    )
+    return KERNEL(inputs, call)
+
+
+def _refusal(call: Call) -> str | None:
+    assert isinstance(call.form, Ranked)
+    if getattr(call.form, "within", None) is not None:
+        return "its Top-k has no pattern"
+    if call.form.q.dtype not in DTYPES:
+        return f"its Top-k ranks in float32, got a q in {call.form.q.dtype}"
+    return None
+
+
+_PATH = Path(_run, _refusal)
+PATHS: Table = per_sample("ranked", _PATH) | {("ranked", "degrees", "own"): _PATH}
