@@ -20,7 +20,7 @@ _MOST_NODES = 2**24
 def read_edges(path: Path) -> Tensor:
     """`(2, edges)` from an `.npz`: its `edge_index` as it is, or its `edges` in both directions."""
     try:
-        with np.lib.npyio.NpzFile(path.expanduser()) as arrays:
+        with path.expanduser().open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             names = list(arrays)
             name = next((name for name in ("edge_index", "edges") if name in names), None)
             array = None if name is None else np.asarray(arrays[name])

@@ -32,9 +32,8 @@ def dgl(sensor: Tensor, update: Tensor, nodes: int) -> Run:
 
     def run(op: str, tensors: Sequence[Tensor], dropout: float) -> Tensor:
         *ends, v = tensors
-        out: Tensor
         if op == "gin":
-            out = ops.copy_u_sum(graph, v)
+            out: Tensor = ops.copy_u_sum(graph, v)
         elif op == "gcn":
             out = into * ops.copy_u_sum(graph, out_of * v)
         else:

@@ -39,15 +39,14 @@ class EdgeList:
             return self.sensor, self.update
         return self.plans.get(device, lambda: (self.sensor.to(device), self.update.to(device)))
 
-    def starts(self, updates: int) -> Tensor:
-        """Where each update node's edges start, and where the last node's end."""
+    def by_update(self, updates: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Where each update node's edges start (and the last one's end), and their sensors."""
 
-        def search() -> Tensor:
-            return torch.searchsorted(
-                self.update, torch.arange(updates + 1, device=self.update.device)
-            )
+        def search() -> tuple[Tensor, Tensor]:
+            sensor, update = (nodes.contiguous() for nodes in self.on(device))
+            return torch.searchsorted(update, torch.arange(updates + 1, device=device)), sensor
 
-        return self.plans.get("starts", search)
+        return self.plans.get(("by update", device), search)
 
     def looped(self, nodes: int) -> tuple["EdgeList", Tensor]:
         """With every self-loop, and for each edge of that list its number here, or `ADDED`."""

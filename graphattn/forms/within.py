@@ -124,7 +124,7 @@ class Within(Ranked):
         scores = torch.where(candidate, scores, -math.inf)
         best = (top(scores, count, picks(self.amount, slots.size(1))) & candidate).flatten(-2)
         nothing = best.new_zeros(*best.shape[:-1], live.shape[-1] + 1)
-        return nothing.scatter(-1, slots.flatten().expand_as(best), best)[..., :-1]
+        return torch.scatter(nothing, -1, slots.flatten().expand_as(best), best)[..., :-1]
 
 
 @planned

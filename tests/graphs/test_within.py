@@ -28,7 +28,7 @@ def test_it_is_the_dense_definition(backend, seed):
     for table in builder.parameters():
         table.data += 0.3 * torch.randn_like(table)
     nodes = math.prod(grid) + rng.choice([0, 0, 2])
-    q, k = ranked_apart(2, 3, nodes, 4, layout=seed)
+    q, k = ranked_apart(rng.choice([1, 2]), rng.choice([1, 3]), nodes, 4, layout=seed)
     if seed % 3 == 0:
         k.data[:, :, 1::2] = k.data[:, :, :1]  # ties
     v = torch.randn(2, 3, nodes, 8, requires_grad=True)
@@ -38,7 +38,7 @@ def test_it_is_the_dense_definition(backend, seed):
         graph = builder(q, k, grid)
         graph = graph if mask is None else graph.masked(mask)
         sums = [
-            ga.attention(q, k, v, graph, backend=backend),
+            ga.attention(v, v, v, graph, backend=backend),
             ga.softmax_sum(graph, v, additive=(v[..., 0], v[..., 1]), backend=backend),
             ga.weighted_sum(graph, v, self_loops=False, backend=backend),
         ]

@@ -34,13 +34,14 @@ def run(call: Call) -> Tensor:
     if q is None and _alike_for_all_heads(call, form, values):
         joined = call._replace(v=rearrange(call.v, "b h n d -> b 1 n (h d)"), heads=1)
         return rearrange(run(joined), "b 1 n (h d) -> b h n d", h=call.heads)
+    starts, sensors = form.edges.by_update(form.updates, call.v.device)
     inputs = edges.Inputs(
         q=q,
         k=k,
         v=None if call.primitive == "scores" else call.v.float(),
         values=values,
-        starts=form.edges.starts(form.updates),
-        sensors=form.edge_list(call.v.device)[0].contiguous(),
+        starts=starts,
+        sensors=sensors,
         kept=form.kept,
         update_mask=form.update_mask,
         sensor_mask=form.sensor_mask,

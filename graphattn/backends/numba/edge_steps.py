@@ -53,7 +53,7 @@ class Sieve(NamedTuple):
     real: Rows
     kept: Rows
     unheard: int
-    removed: float
+    removed: np.float32
     """The value that removes an edge; NaN for none."""
 
 

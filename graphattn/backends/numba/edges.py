@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,8 @@ from graphattn.backends.numba.launch import Kernel, launch, task_count
 from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.simd import WIDTH
 
-ZERO, ONE = torch.tensor([0.0, 1.0], dtype=torch.float32, device="cpu").view(2, 1, 1, 1)
+ZERO = torch.zeros(1, 1, 1, dtype=torch.float32, device="cpu")
+ONE = ZERO + 1
 
 _TENSORS = [name for name, kind in kernels.Job.__annotations__.items() if kind is Features]
 _PACKED_FROM = 8
@@ -167,12 +168,13 @@ class _Setup:
     def launch(self, kernel: Kernel, **results: Tensor) -> None:
         x, tensors = self.inputs, self.tensors | results
         _memory, scratch = room(self.tasks, x.starts)
-        keys = [None, None]
+        keys: list[Tensor | None] = [None, None]
         if x.update_keys is not None and x.sensor_keys is not None:
             keys = [
                 key.contiguous().view(torch.float32)
                 for key in (x.update_keys, x.sensor_keys[None, None])
             ]
+        rows: dict[str, Any] = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
         job = kernels.Job(
             tasks=self.tasks,
             batch=self.batch,
@@ -188,8 +190,7 @@ class _Setup:
             scale=x.scale,
             softmax=int(x.softmax),
             dropout=Dropout(x.threshold, x.gain, *map(strided, keys)),
-            **{name: features(tensors.get(name), x.heads) for name in _TENSORS},
-            **scratch,
+            **rows | scratch,
         )
         launch(kernel, job)
 

@@ -94,16 +94,18 @@ def _picked(call: Call) -> Edges:
     assert isinstance(form, Within)
     weighted = not form.binary and call.score.kind != "dot"
     q, k = (x.float() if weighted else x.detach().float() for x in (form.q, form.k))
+    q, k = (x.expand(form.planes()[0], -1, -1, -1) for x in (q, k))
     listed, plan = form.listed(), form.plan()
     scoring = Call(
         listed, "scores", Dot(q, k, q.shape[3] ** -0.5), k, q.shape[1], forced=call.forced
     )
     scores = edge_paths.run(scoring)
+    starts, sensors = listed.edges.by_update(form.updates, q.device)
     most = plan.slots.size(1)
     inputs = Inputs(
         scores=scores,
-        starts=listed.edges.starts(form.updates),
-        sensors=listed.edges.sensor,
+        starts=starts,
+        sensors=sensors,
         sources=plan.sources,
         picks=picks_of_each(form.amount, torch.arange(most + 1, device=q.device), most),
         update_mask=form.update_mask,

@@ -150,7 +150,7 @@ def _keep_picks(marks: Floats, scores: Floats, heard: Heard, job: Any, itself: i
 
 
 @step
-def _cut(scores: Floats, first: int, stop: int, picks: int) -> tuple[float, int]:
+def _cut(scores: Floats, first: int, stop: int, picks: int) -> tuple[np.float32, int]:
     """The least of the `picks` best scores, and how many of those are equal to it.
 
     At least `picks` scores reach `low` and `above`, which is fewer, reach `high`.

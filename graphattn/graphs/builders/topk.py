@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +88,7 @@ class TopK(nn.Module):
         calibration = (
             None if self.calibration is None else self.calibration(sides["grid"], q.device)
         )
-        fields = sides | {
+        fields: dict[str, Any] = sides | {
             "q": q,
             "k": with_heads(k, q.shape[1]),
             "amount": self.k,
