@@ -3,7 +3,7 @@
 from graphattn.training.config import Config
 from graphattn.training.config_files import load_config
 from graphattn.training.inference import evaluate, predict
-from graphattn.training.loop import Outcome
+from graphattn.training.outcome import Outcome
 from graphattn.training.reporter import Reporter
 from graphattn.training.runs import resume, train
 from graphattn.training.stopping import Stopped

@@ -13,7 +13,7 @@ from graphattn.data.torch_datasets import read_torch_datasets
 from graphattn.errors import InputError
 from graphattn.training import progress, runs
 from graphattn.training.config_files import flatten, load_config
-from graphattn.training.loop import Outcome
+from graphattn.training.outcome import Outcome
 from graphattn.training.reporter import Reporter
 from graphattn.training.resolve import as_stored
 from graphattn.training.run_folder import RunFolder

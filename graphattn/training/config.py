@@ -31,7 +31,7 @@ _EARLIER = {"optimizer": "adamw", "schedule": "cosine", "seeding": 1}
 _LAPTOP_WIDTH = 128
 _GENTLE = {"lr": 2e-3, "weight_decay": 0.05}
 _FINE_TUNING = _GENTLE | {"optimizer": "adamw", "lr": 1e-4, "batch_size": 32}
-_FROZEN = _FINE_TUNING | {"lr": 1e-3, "epochs": 20}
+_FROZEN = _FINE_TUNING | {"lr": 2e-3, "epochs": 20}
 
 # Arguments of `create_model` that are not for the `[model]` table, and what decides them.
 NOT_MODEL_OPTIONS = {

@@ -2,26 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graphattn.data.augment import Augmenter, ImageByImage
 from graphattn.data.loading import Batches
 from graphattn.data.survey import refuse_many
 from graphattn.data.torch_datasets import varies
 from graphattn.models.parts import head_of
-from graphattn.models.store import ImageClassifier, load
+from graphattn.models.store import ImageClassifier
 from graphattn.training.config import Config
 from graphattn.training.frozen import Features
 from graphattn.training.learner import Learner, StepResult
 from graphattn.training.machine import is_out_of_memory
 from graphattn.training.optimizer import learning_rate
+from graphattn.training.outcome import Outcome
 from graphattn.training.plan import Plan
 from graphattn.training.records import Records, best_epoch
 from graphattn.training.reporter import Reporter
@@ -33,34 +32,6 @@ from graphattn.training.world import World
 
 # Reading a loss makes the host wait for the device, so a GPU's are read several at a time.
 STEPS_UNREAD = {"cpu": 1, "cuda": 10, "mps": 10}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A finished training.
-
-    Attributes:
-        history: The lines of `metrics.jsonl`.
-        split: What they were measured on: `validation` or `test`.
-        lead: Whether this is the first of the training's processes.
-        module: The caller's own model, if that is what was trained.
-    """
-
-    folder: Path
-    history: list[dict[str, Any]]
-    split: str
-    lead: bool = True
-    module: nn.Module | None = field(default=None, repr=False, compare=False)
-
-    @cached_property
-    def model(self) -> nn.Module:
-        """The best epoch's model, as `load` gives it."""
-        return load(self.folder, model=self.module)
-
-    @property
-    def best(self) -> Mapping[str, Any]:
-        """The epoch that `model.safetensors` holds."""
-        return best_epoch(self.history)
 
 
 @dataclass

@@ -17,8 +17,9 @@ from graphattn.models.store import ImageClassifier
 from graphattn.training.config import MACHINE_SETTINGS, Config
 from graphattn.training.config_files import flatten
 from graphattn.training.learner import part_of
-from graphattn.training.loop import Loop, Outcome
+from graphattn.training.loop import Loop
 from graphattn.training.machine import STAYS_ON_CPU, borrowed, device_for, stays_on_cpu
+from graphattn.training.outcome import Outcome
 from graphattn.training.provenance import Provenance
 from graphattn.training.records import best_epoch, check_tensorboard
 from graphattn.training.reporter import Reporter
