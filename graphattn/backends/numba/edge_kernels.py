@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphattn.backends.numba.attention import ADDITIVE, DOT, Dropout
 from graphattn.backends.numba.edge_steps import (
     Heard,
     Ints,
@@ -34,8 +35,6 @@ from graphattn.backends.numba.edge_steps import (
 from graphattn.backends.numba.job import IntsAt, Scratch, Strided, ints_of, matrix_of, plane
 from graphattn.backends.numba.simd import WIDTH, Floats, inlined, present, step
 
-NO_SCORE, DOT, ADDITIVE = range(3)
-
 _NODES_AHEAD = 4
 _NODE_COST = 16
 """A node takes as long as so many edges."""
@@ -48,13 +47,6 @@ class Features(NamedTuple):
     dim: int
 
 
-class Dropout(NamedTuple):
-    threshold: int
-    gain: float
-    update_keys: Strided
-    sensor_keys: Strided
-
-
 class Job(NamedTuple):
     tasks: int
     batch: int
@@ -62,7 +54,6 @@ class Job(NamedTuple):
     parts: int
     updates: int
     starts: IntsAt
-    """Where each update node's edges start in `sensors`, and where the last node's end."""
     sensors: IntsAt
     sifts: int
     """Whether edges may be dead, or differ in their values."""
@@ -76,9 +67,7 @@ class Job(NamedTuple):
     real_updates: Features
     real_sensors: Features
     kept: Features
-    """0 for an edge that this sample and head lack."""
     values: Features
-    """Each edge's weight, or what is added to its score."""
     q: Features
     """The queries, or the update terms of an additive score; `k` likewise."""
     k: Features
@@ -139,10 +128,8 @@ def backward(jobs: Any, task: int) -> None:
     for index in _share(job, task):
         run = _run(job, index)
         own = run.part * job.batch + run.sample
-        d_values, dq = (
-            rows_of(job.d_values, run.sample, run.head),
-            rows_of(job.dq, run.sample, run.head),
-        )
+        d_values = rows_of(job.d_values, run.sample, run.head)
+        dq = rows_of(job.dq, run.sample, run.head)
         dk, dv = rows_of(job.dk, own, run.head), rows_of(job.dv, own, run.head)
         for node in range(run.first, run.stop):
             _fetch(job, node, (run.q, run.out, dq), (run.k, run.v, dk, dv))
@@ -230,7 +217,7 @@ def _drop(
     """`numbers` after any dropout."""
     if not present(dropout.update_keys.start):
         return numbers
-    key = plane(dropout.update_keys, run.sample, run.head)[node]
+    key = plane(dropout.update_keys, run.sample, run.head)[node * dropout.update_keys.node]
     drop(out, numbers, heard, key, dropout.sensor_keys.start, dropout.threshold, dropout.gain)
     return out
 

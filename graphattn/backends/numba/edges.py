@@ -9,18 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.numba import edge_kernels as kernels
-from graphattn.backends.numba.edge_kernels import ADDITIVE, DOT, Dropout, Features
+from graphattn.backends.numba.attention import ADDITIVE
+from graphattn.backends.numba.edge_kernels import Features
 from graphattn.backends.numba.job import (
     NOWHERE,
     Scratch,
     allocate,
     ints_at,
     strided,
-    trimmed,
     whole_vectors,
 )
 from graphattn.backends.numba.launch import Kernel, launch, task_count
-from graphattn.backends.numba.pool import new_features
+from graphattn.backends.numba.operands import Tensors
+from graphattn.backends.numba.pool import new_floats
 from graphattn.backends.numba.simd import WIDTH
 
 ZERO = torch.zeros(1, 1, 1, dtype=torch.float32, device="cpu")
@@ -37,70 +38,53 @@ _MOST_PARTS = 8
 
 class Inputs(NamedTuple):
     q: Tensor | None
-    """The queries, or an additive score's update terms with a last axis of 1; `k` likewise."""
     k: Tensor | None
     v: Tensor | None
-    """Without it, the result is the scores."""
-    values: Tensor | None
-    """Each edge's weight, or what is added to its score."""
-    starts: Tensor
-    sensors: Tensor
-    kept: Tensor | None
-    """0 for an edge that a sample and head lack."""
-    update_mask: Tensor | None
-    sensor_mask: Tensor | None
-    update_keys: Tensor | None
-    sensor_keys: Tensor | None
-    threshold: int
-    gain: float
-    heads: int
-    score: int
+    """None for the scores themselves."""
+    terms: list[Tensor]
     scale: float
     softmax: bool
     self_loops: bool
+    keys: list[Tensor]
+    threshold: int
+    rate: float
+    update_mask: Tensor | None
+    sensor_mask: Tensor | None
+    batch: int
+    heads: int
+
+    starts: Tensor
+    """Where each update node's edges start in `sensors`, and where the last node's end."""
+    sensors: Tensor
+    values: Tensor | None
+    """Each edge's weight, or what is added to its score."""
+    kept: Tensor | None
+    """0 for an edge that a sample and head lack."""
 
 
 def forward(inputs: Inputs) -> list[Tensor]:
-    setup = _Setup(inputs)
-    if inputs.v is None:
-        scores = setup.new_on_edges()
-        setup.launch(kernels.forward, out=scores)
-        return [scores]
-    out = new_features(setup.of_updates(whole_vectors(inputs.v.shape[3])))
-    setup.launch(kernels.forward, out=out)
-    return [trimmed(out, setup.of_updates(inputs.v.shape[3]))]
+    tensors = _Tensors(inputs)
+    out = tensors.new_on_edges() if inputs.v is None else tensors.new_for_updates(tensors.v)
+    tensors.launch(kernels.forward, out=out)
+    return [out if inputs.v is None else tensors.output(out)]
 
 
 def backward(
     inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
-) -> dict[str, Tensor]:
-    setup = _Setup(inputs._replace(values=d_out) if inputs.v is None else inputs)
-    scored = "q" in wanted or "k" in wanted
-    sums = setup.new_sums([name for name, own in (("k", scored), ("v", "v" in wanted)) if own])
-    if inputs.v is not None:
-        sums["out"] = _in_vectors(d_out)
-    if scored:
-        q = setup.tensors["q"]  # single numbers of two heads must not share a cache line
-        sums["dq"] = new_features(q) if inputs.score == DOT else new_rows(*q.shape)
-    if "values" in wanted:
-        sums["d_values"] = setup.new_on_edges()
-    setup.launch(kernels.backward, **sums)
-    gradients = {}
-    for name in wanted:
-        like = getattr(inputs, name)
-        if name == "values":
-            gradients[name] = sums["d_values"].sum_to_size(like.shape)
-        elif name == "q" and inputs.score == DOT:
-            gradients[name] = trimmed(sums["dq"], like)
-        else:
-            gradients[name] = _joined(sums["d" + name], like)
-    return gradients
-
-
-def new_rows(batch: int, heads: int, *shape: int) -> Tensor:
-    """A contiguous tensor, from idle memory if there is some."""
-    like = ZERO.expand(1, 1, 1, batch * heads * math.prod(shape))
-    return new_features(like).view(batch, heads, *shape)
+) -> dict[str, Any]:
+    tensors = _Tensors(inputs._replace(values=d_out) if inputs.v is None else inputs)
+    q, k = (None, None) if {"q", "k", "terms"}.isdisjoint(wanted) else (tensors.q, tensors.k)
+    v = tensors.v if "v" in wanted else None
+    if q is not None and tensors.score == ADDITIVE:
+        dq = new_floats(*q.shape)  # in which two heads' numbers share no cache line
+        (dk,), (dv,) = tensors.new_sums(k), tensors.new_sums(v)
+    else:
+        dq, (dk, dv) = tensors.new_for_updates(q), tensors.new_sums(k, v)
+    d_values = tensors.new_on_edges() if "values" in wanted else None
+    out = None if inputs.v is None else _in_vectors(d_out)
+    tensors.launch(kernels.backward, out=out, d_values=d_values, dq=dq, dk=dk, dv=dv)
+    dk, dv = (None if x is None else _of_all_parts(x, inputs.batch) for x in (dk, dv))
+    return tensors.gradients(wanted, q=dq, k=dk, v=dv, values=d_values)
 
 
 def features(x: Tensor | None, heads: int) -> Features:
@@ -124,72 +108,57 @@ def room(
     return allocate(tasks, numbers=(4, longest), **lists, **others)
 
 
-class _Setup:
-    """The tensors as the kernels read them. It keeps any copies alive while they do."""
-
+class _Tensors(Tensors):
     def __init__(self, inputs: Inputs) -> None:
-        self.inputs = x = inputs
-        rows = {"k": x.k if x.score == DOT else None, "v": x.v}
-        wide = {name: tensor for name, tensor in rows.items() if tensor is not None}
-        self.batch, _, self.sensors, _ = next(iter(wide.values())).shape
-        self.tasks, self.parts = _division(self.batch * x.heads)
-        self.tensors = {name: _in_vectors(tensor) for name, tensor in wide.items()}
-        floats = self.sensors * sum(tensor.shape[3] for tensor in self.tensors.values())
-        self.edges_ahead = _EDGES_AHEAD if floats > _CACHED_FLOATS else 0
-        if len(x.sensors) >= _PACKED_FROM * self.sensors:
-            self.tensors = _packed(self.tensors)
-        if x.q is not None and x.k is not None:
-            additive = {"q": x.q, "k": x.k.contiguous()}
-            self.tensors |= additive if x.score == ADDITIVE else {"q": _in_vectors(x.q)}
-        plain = all(tensor is None for tensor in (x.values, x.kept, x.update_mask, x.sensor_mask))
-        self.sifts = not (plain and x.self_loops and x.v is not None)
-        self.tensors |= {
-            "values": (ONE if x.q is None else ZERO) if x.values is None else x.values,
-            "kept": ONE if x.kept is None else x.kept,
-            "real_updates": as_numbers(x.update_mask),
-            "real_sensors": as_numbers(x.sensor_mask),
-        }
-
-    def of_updates(self, dim: int) -> Tensor:
-        """A tensor of no memory, which stands for the shape of a result."""
-        return ZERO.expand(self.batch, self.inputs.heads, len(self.inputs.starts) - 1, dim)
+        heard = inputs.k if inputs.v is None else inputs.v
+        assert heard is not None
+        super().__init__(inputs, len(inputs.starts) - 1, heard.shape[2])
+        self.tasks, self.parts = _division(self.batch * self.heads)
+        packing = len(inputs.sensors) >= _PACKED_FROM * self.sensors
+        if inputs.terms:
+            self.k, (self.v,) = inputs.terms[1].contiguous()[..., None], _rows(packing, self.v)
+        else:
+            (self.q,), (self.k, self.v) = _rows(False, self.q), _rows(packing, self.k, self.v)
 
     def new_on_edges(self) -> Tensor:
-        return new_rows(self.batch, self.inputs.heads, len(self.inputs.sensors)).zero_()
+        return new_floats(self.batch, self.heads, len(self.inputs.sensors)).zero_()
 
-    def new_sums(self, names: list[str]) -> dict[str, Tensor]:
-        """The gradients of `k` or `v` for each part, with their wide rows next to each other."""
-        widths = {"d" + name: self.tensors[name].shape[3] for name in names}
-        shape = (self.parts * self.batch, self.inputs.heads, self.sensors)
-        sums = {"dk": new_rows(*shape, widths.pop("dk")).zero_()} if widths.get("dk") == 1 else {}
-        joined = new_rows(*shape, sum(widths.values())).zero_()
-        return sums | dict(zip(widths, joined.split(list(widths.values()), 3), strict=False))
+    def new_sums(self, *likes: Tensor | None) -> list[Tensor | None]:
+        """Zeroed gradients of sensors' rows, side by side, for each part and each head."""
+        widths = [0 if like is None else like.shape[3] for like in likes]
+        joined = new_floats(self.parts * self.batch, self.heads, self.sensors, sum(widths)).zero_()
+        return [own if own.shape[3] else None for own in joined.split(widths, 3)]
 
-    def launch(self, kernel: Kernel, **results: Tensor) -> None:
-        x, tensors = self.inputs, self.tensors | results
-        _memory, scratch = room(self.tasks, x.starts)
-        keys: list[Tensor | None] = [None, None]
-        if x.update_keys is not None and x.sensor_keys is not None:
-            keys = [
-                key.contiguous().view(torch.float32)
-                for key in (x.update_keys, x.sensor_keys[None, None])
-            ]
+    def launch(self, kernel: Kernel, **results: Tensor | None) -> None:
+        x = self.inputs
+        plain = all(own is None for own in (x.values, x.kept, x.update_mask, x.sensor_mask))
+        tensors = results | {
+            "real_updates": as_numbers(x.update_mask),
+            "real_sensors": as_numbers(x.sensor_mask),
+            "kept": ONE if x.kept is None else x.kept,
+            "values": (ONE if self.q is None else ZERO) if x.values is None else x.values,
+            "q": self.q,
+            "k": self.k,
+            "v": self.v,
+        }
         rows: dict[str, Any] = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
+        _memory, scratch = room(self.tasks, x.starts)
+        uncached = self.sensors * (self.key_dim + self.value_dim) > _CACHED_FLOATS
         job = kernels.Job(
             tasks=self.tasks,
             batch=self.batch,
-            heads=x.heads,
+            heads=self.heads,
             parts=self.parts,
-            updates=len(x.starts) - 1,
+            updates=self.updates,
             starts=ints_at(x.starts),
             sensors=ints_at(x.sensors),
-            sifts=int(self.sifts),
+            sifts=int(not (plain and x.self_loops and x.v is not None)),
             self_loops=int(x.self_loops),
-            edges_ahead=self.edges_ahead,
-            score=x.score,
+            edges_ahead=_EDGES_AHEAD if uncached else 0,
+            score=self.score,
             scale=x.scale,
             softmax=int(x.softmax),
-            dropout=Dropout(x.threshold, x.gain, *map(strided, keys)),
+            dropout=self.dropout(),
             **rows | scratch,
         )
         launch(kernel, job)
@@ -213,25 +182,18 @@ def _in_vectors(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _packed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies in which a node's rows share a page of memory, and other heads' are out of the way."""
-    parts = list(tensors.values())
-    widths = [part.shape[3] for part in parts]
-    if parts[0].stride(2) == sum(widths) or parts[0].shape[:3] != parts[-1].shape[:3]:
-        return tensors
-    joined = new_rows(*parts[0].shape[:3], sum(widths))
-    copies = zip(tensors.items(), joined.split(widths, 3), strict=True)
-    return {name: copy.copy_(part) for (name, part), copy in copies}
+def _rows(packing: bool, *tensors: Tensor | None) -> list[Tensor | None]:
+    """In whole vectors. Packed, a node's rows lie together and other heads' are out of the way."""
+    own = [_in_vectors(x) for x in tensors if x is not None]
+    widths = [x.shape[3] for x in own]
+    if packing and own[0].stride(2) != sum(widths) and own[0].shape[:3] == own[-1].shape[:3]:
+        copies = new_floats(*own[0].shape[:3], sum(widths)).split(widths, 3)
+        own = [copy.copy_(x) for copy, x in zip(copies, own, strict=True)]
+    return [None if x is None else own.pop(0) for x in tensors]
 
 
-def _joined(sums: Tensor, like: Tensor) -> Tensor:
-    """The gradient of `like`, from one for each part and each head of the output."""
-    batch, heads, _, dim = like.shape
-    groups = sums[..., :dim].unflatten(1, (heads, -1)).split(batch)
-    first, *others = (term for group in groups for term in group.unbind(2))
-    if not others:
-        return new_features(like).copy_(first)
-    total = torch.add(first, others[0], out=new_features(like))
-    for other in others[1:]:
-        total += other
-    return total
+def _of_all_parts(sums: Tensor, batch: int) -> Tensor:
+    first, *others = sums.split(batch)
+    for other in others:
+        first += other
+    return first

@@ -11,7 +11,6 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.simd import (
     FLOATS,
     INTS32,
@@ -102,13 +101,6 @@ def feature_rows(tensor: Tensor) -> Tensor:
     if tensor.shape[-1] >= WIDTH and tensor.stride(-1) == 1:
         return tensor
     return F.pad(tensor, (0, max(WIDTH - tensor.shape[-1], 0))).contiguous()
-
-
-def trimmed(result: Tensor, like: Tensor) -> Tensor:
-    """`result` without the lanes that `feature_rows` added to `like`."""
-    if result.shape == like.shape:
-        return result
-    return new_features(like).copy_(result[..., : like.shape[-1]])
 
 
 def allocate(tasks: int, **shapes: tuple[int, int]) -> tuple[Tensor, dict[str, Scratch]]:

@@ -1,4 +1,4 @@
-"""What the tile and Top-k kernels take from any call, and how they hand back its gradients."""
+"""What every family of kernels takes from any call, and how it hands back the gradients."""
 
 import ctypes
 from collections.abc import Collection
@@ -34,7 +34,7 @@ _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
 
 def common_inputs(call: Call) -> dict[str, Any]:
-    """The fields that both kernels' `Inputs` have."""
+    """The fields that every family's `Inputs` has."""
     score, dropout = call.score, call.dropout
     return {
         "q": score.q.float() if isinstance(score, Dot) else None,
@@ -89,15 +89,19 @@ class Tensors:
         shape = (self.batch, self.heads, nodes, like.shape[3])
         return new_features(like if like.shape == shape else like[:1, :1, :1].expand(shape))
 
+    def dropout(self) -> Dropout:
+        inputs = self.inputs
+        if not inputs.keys:
+            return _NO_DROPOUT
+        own, theirs = (keys.view(torch.float32) for keys in inputs.keys)
+        gain = 1 / (1 - inputs.rate) if inputs.rate < 1 else 0.0
+        return Dropout(inputs.threshold, gain, strided(own), strided(theirs[None, None]))
+
     def operands(self, products: Products, out: Tensor | None, dq: Tensor | None) -> Operands:
-        inputs, heads, dropout = self.inputs, self.heads, _NO_DROPOUT
-        if inputs.keys:
-            own, theirs = (keys.view(torch.float32) for keys in inputs.keys)
-            gain = 1 / (1 - inputs.rate) if inputs.rate < 1 else 0.0
-            dropout = Dropout(inputs.threshold, gain, strided(own), strided(theirs[None, None]))
+        inputs, heads = self.inputs, self.heads
         return Operands(
             self.score, int(inputs.softmax), inputs.scale, self.key_dim, self.value_dim,
-            products, dropout,
+            products, self.dropout(),
             strided(self.q, heads), strided(self.k, heads), strided(self.v, heads),
             strided(out), strided(dq),
         )  # fmt: skip

@@ -44,14 +44,12 @@ def _run(call: Call) -> Tensor:
     return KERNEL(inputs, call)
 
 
-def _refusal(call: Call) -> str | None:
+def refusal(call: Call) -> str | None:
     assert isinstance(call.form, Ranked)
-    if getattr(call.form, "within", None) is not None:
-        return "its Top-k has no pattern"
     if call.form.q.dtype not in DTYPES:
         return f"its Top-k ranks in float32, got a q in {call.form.q.dtype}"
     return None
 
 
-_PATH = Path(_run, _refusal)
+_PATH = Path(_run, refusal)
 PATHS: Table = per_sample("ranked", _PATH) | {("ranked", "degrees", "own"): _PATH}

@@ -13,7 +13,9 @@ from graphattn.backends.numba import within_kernels as kernels
 from graphattn.backends.numba.job import floats_at, ints_at
 from graphattn.backends.numba.launch import Kernel as Pass
 from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.pool import new_floats
 from graphattn.backends.numba.simd import WIDTH
+from graphattn.backends.numba.topk_paths import refusal
 from graphattn.backends.table import Path, Table, per_sample
 from graphattn.forms.edges import Edges
 from graphattn.forms.picking import picks_of_each
@@ -36,7 +38,7 @@ class Inputs(NamedTuple):
 def forward(inputs: Inputs) -> list[Tensor]:
     """The weights, and the marks that they come from."""
     batch, heads, count = inputs.scores.shape
-    weights, marks = (edges.new_rows(batch, heads, count + spare) for spare in (0, 1))
+    weights, marks = (new_floats(batch, heads, count + spare) for spare in (0, 1))
     _launch(kernels.forward, inputs, marks.zero_(), weights, None)
     return [weights, marks]
 
@@ -44,7 +46,7 @@ def forward(inputs: Inputs) -> list[Tensor]:
 def backward(
     inputs: Inputs, d_weights: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    d_scores = edges.new_rows(*inputs.scores.shape).zero_()
+    d_scores = new_floats(*inputs.scores.shape).zero_()
     _launch(kernels.backward, inputs, kept[0].contiguous(), d_weights.contiguous(), d_scores)
     return {"scores": d_scores}
 
@@ -126,13 +128,7 @@ def _degrees(call: Call) -> Tensor:
     return torch.cat(_picked(call).degrees(call.v.device, torch.float32), dim=-1)
 
 
-def _refusal(call: Call) -> str | None:
-    assert isinstance(call.form, Within)
-    wide = call.form.q.dtype == torch.float64
-    return "it takes float32, bfloat16 and float16, got a graph's q in float64" if wide else None
-
-
 PATHS: Table = {
-    **per_sample("within", Path(_sum, _refusal)),
-    ("within", "degrees", "own"): Path(_degrees, _refusal),
+    **per_sample("within", Path(_sum, refusal)),
+    ("within", "degrees", "own"): Path(_degrees, refusal),
 }
