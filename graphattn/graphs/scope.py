@@ -8,7 +8,7 @@ recalls it.
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from graphattn.errors import InputError
 from graphattn.forms.base import Form
 from graphattn.tensors import private
+from graphattn.tensors.tracing import is_eager
 
 
 class EdgeBias(NamedTuple):
@@ -113,14 +114,26 @@ def within(scope: Scope, operator: Callable[[], Tensor]) -> Tensor:
         out = operator()
     finally:
         _thread.scope = outer
-    if scope.checkpointed and out.requires_grad:
-        out.register_hook(lambda _: _recall(scope, first_node))
+    if scope.checkpointed and out.requires_grad and is_eager(out):
+        out = _Recall.apply(out, scope, first_node)
     return out
 
 
-def _recall(scope: Scope, first_node: int) -> None:
-    if (place := private.backward_place()) is not None:
-        _thread.recalled = _Recalled(scope, place[0], first_node)
+class _Recall(torch.autograd.Function):
+    """The identity. Its backward pass is the last thing before the operator's."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, scope: Scope, first_node: int) -> Tensor:
+        ctx.scope, ctx.first_node = scope, first_node
+        ctx.save_for_backward(out.new_empty(0))
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
+        _ = ctx.saved_tensors  # a checkpoint around the layer recomputes now, outside the scope
+        if (place := private.backward_place()) is not None:
+            _thread.recalled = _Recalled(ctx.scope, place[0], ctx.first_node)
+        return d_out, None, None
 
 
 def _recalled() -> Scope | None:

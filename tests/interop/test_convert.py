@@ -289,3 +289,14 @@ def test_a_covering_window_reproduces_published_models(name):
     actual = ga.convert(model, graph=window(16))(x).last_hidden_state
     assert_close(actual, expected, atol=1e-4, rtol=0)
     agree(ga.convert(model, graph=window(16), backend="numba")(x).last_hidden_state, expected)
+
+
+@pytest.mark.parametrize("graph", [window(3), ga.TopK(5), [["cross", "window(3)"]]])
+def test_a_masked_layer_keeps_its_named_back_end(graph):
+    model, x = from_timm(), images()
+    padding = (torch.arange(46) % 5 != 2).expand(2, 1, 1, 46)
+    for mask in (padding, torch.randn(2, 2, 46, 46)):
+        with ga.record_paths() as taken:
+            out = tokens(ga.convert(model, graph, backend="reference"), x, mask)
+        assert {choice.backend for choice in taken} == {"reference"}
+        agree(out, tokens(ga.convert(model, graph), x, mask))
