@@ -6,6 +6,7 @@ nav:
   - Patterns and graphs:
       - Attention is a graph: concepts.md
       - Define your own kernel: kernels.md
+      - Your own graph or score: graphs.md
       - Gallery: gallery.md
       - See a learned graph: explain.md
   - Training:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from graphattn.cli import options
+from graphattn.cli import bench_vit, options
 from graphattn.cli.console import show, show_json, show_table, tell
-from graphattn.errors import check_choice, check_probability
+from graphattn.errors import InputError, check_choice, check_probability
 
 if TYPE_CHECKING:
     from graphattn.bench.contest import Row
@@ -20,7 +21,7 @@ def command(
         str,
         typer.Argument(
             help="A pattern (name or file), topk, topk-layer, knn, power-law, an .npz of edges, "
-            "or a model."
+            "a model, or a pretrained ViT as hf/OWNER/NAME or timm/NAME."
         ),
     ] = "octagon",
     grid: Annotated[
@@ -43,11 +44,28 @@ def command(
     backend: options.Backend = None,
     device: options.Device = None,
     seconds: Annotated[float, typer.Option(min=0, help="The least time to measure for.")] = 5,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="A photograph for a pretrained ViT. Repeatable.")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(help="Its size there: a side or HEIGHTxWIDTH, in pixels.")
+    ] = None,
+    exact: Annotated[
+        list[int] | None, typer.Option(min=1, help="A value of Routed(exact) to try. Repeatable.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a graph or a model against its peers. Exits with 1 if their results differ."""
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     check_probability("--dropout", dropout)
+    if target.startswith(bench_vit.PREFIXES):
+        if any((grid, batch, heads, head_dim, op, dropout, mask, within, not bias)):
+            raise InputError(f"{target} has its own layers; it takes --image, --size and --exact")
+        machine_options = backend or "auto", device or "auto", dtype
+        bench_vit.run(target, image or (), size, exact or (), *machine_options, as_json)
+        return
+    if image or size or exact:
+        raise InputError("--image, --size and --exact are for hf/OWNER/NAME and timm/NAME")
     sizes = None if grid is None else options.parse_grid(grid)
 
     import torch

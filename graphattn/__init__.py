@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from graphattn.backends.choices import record_paths
-    from graphattn.graphs.builders import KNN, TopK, register_builder
+    from graphattn.graphs.builders import KNN, Routed, TopK, register_builder
     from graphattn.graphs.graph import Graph
     from graphattn.interop.convert import convert
     from graphattn.layers.attention import GraphAttention
     from graphattn.models import create_model
-    from graphattn.models.store import load
+    from graphattn.models.store import load, save
     from graphattn.operators import Operator, register_operator
     from graphattn.operators.primitives import attention, edge_scores, softmax_sum, weighted_sum
     from graphattn.tensors.caching import empty_cache
+    from graphattn.training.api import train
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "Graph",
     "GraphAttention",
     "Operator",
+    "Routed",
     "TopK",
     "attention",
     "convert",
@@ -32,7 +34,9 @@ __all__ = [
     "record_paths",
     "register_builder",
     "register_operator",
+    "save",
     "softmax_sum",
+    "train",
     "weighted_sum",
 ]
 
@@ -42,6 +46,7 @@ _HOMES = {
     "Graph": "graphs.graph",
     "GraphAttention": "layers.attention",
     "Operator": "operators",
+    "Routed": "graphs.builders",
     "TopK": "graphs.builders",
     "attention": "operators.primitives",
     "convert": "interop.convert",
@@ -52,6 +57,8 @@ _HOMES = {
     "record_paths": "backends.choices",
     "register_builder": "graphs.builders",
     "register_operator": "operators",
+    "save": "models.store",
+    "train": "training.api",
     "softmax_sum": "operators.primitives",
     "weighted_sum": "operators.primitives",
 }

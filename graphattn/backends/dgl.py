@@ -121,6 +121,8 @@ def _per_sample(call: Call) -> Tensor:
     if weights is not None and call.score.kind != "dot":
         terms = weights.to(call.v.dtype).expand_as(exists)[exists][:, None, None]
         terms = terms if call.primitive == "weighted_sum" else log_weights(terms)
+    if (bias := getattr(call.form, "sensor_bias", None)) is not None:
+        terms = bias.expand(batch, heads, -1).flatten()[part * sensors + sensor][:, None, None]
     alpha = _coefficients(call, graph, terms, as_nodes)
     if alpha is not None and (dropout := call.dropout) is not None:
         keys = dropout.update_keys.flatten()[update], dropout.sensor_keys[sensor]

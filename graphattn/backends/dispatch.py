@@ -5,10 +5,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from graphattn.backends import by_head, choices, dgl, numba, reference, triton
+from graphattn.backends import by_head, choices, dgl, numba, reference, routed, triton
 from graphattn.backends import torch as plain_torch
 from graphattn.backends.call import Call, Own
 from graphattn.backends.table import Path
+from graphattn.backends.torch import routing
 from graphattn.errors import InputError, check_choice
 from graphattn.forms.base import Form
 from graphattn.tensors.precision import no_autocast
@@ -37,6 +38,8 @@ def run(call: Call, backend: str) -> Tensor:
     if call.form.parts:
         return by_head.joined(call, [run(part, backend) for part in by_head.split(call)])
     call = call._replace(form=call.form.evaluated(), forced=backend != "auto")
+    if call.form.kind == "routed" and (backend != "reference" or call.v.shape[0] == 0):
+        call = routed.as_tiles(call)
     name = choose(call, backend)
     if call.v.shape[0] == 0:  # no kernel has anything to do; torch links the empty gradients
         name = "torch"
@@ -59,6 +62,14 @@ def degrees(
             both = _path(call, str(name)).run(call).to(dtype)
             return both[..., : form.updates], both[..., form.updates :]
     return form.degrees(device, dtype)
+
+
+def route(asked: routed.Question) -> tuple[Tensor, Tensor]:
+    """A routed graph's members and votes. It is one choice, whichever back end then runs on it."""
+    with no_autocast(asked.q.device):
+        if len(asked.q) and not watched() and not numba.refusal_for(asked.q):
+            return numba.route(asked)
+        return routing.choose(asked)
 
 
 def choose(call: Call, backend: str) -> str:

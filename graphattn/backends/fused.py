@@ -3,22 +3,21 @@
 import torch
 from torch import Tensor
 
-from graphattn.backends.call import Call
 from graphattn.tensors import private
 from graphattn.tensors.tracing import is_exporting
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def refusal(call: Call) -> str | None:
+def refusal(v: Tensor) -> str | None:
     if problem := torch_problem():
         return problem
     if is_exporting():
         return "its kernels are custom operators, which do not export"
     if private.is_transformed():
         return "its kernels do not support forward-mode derivatives or torch.func transforms"
-    if call.v.dtype not in DTYPES:
-        return f"it takes float32, bfloat16 and float16, got {call.v.dtype}"
+    if v.dtype not in DTYPES:
+        return f"it takes float32, bfloat16 and float16, got {v.dtype}"
     return None
 
 

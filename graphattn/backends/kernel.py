@@ -78,16 +78,20 @@ class Kernel(Generic[Inputs]):
 
     def __call__(self, inputs: Inputs, call: Call) -> Tensor:
         """The output. `call` is what `inputs` were made from."""
-        if not is_eager(call.v):
-            results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs)
-            return results[0]
-        if not torch.is_grad_enabled():
-            return self.forward(inputs)[0]
+        if not (is_eager(call.v) and torch.is_grad_enabled()):
+            return self.results(inputs, call.v)[0]
         tensors: list[Tensor] = []
         skeleton = leaves.take(inputs, tensors)
         replay = None if call.forced else leaves.take(call, tensors, learning_only=True)
         out: Tensor = _Eager.apply((self, inputs, skeleton, replay), *tensors)[0]
         return out
+
+    def results(self, inputs: Inputs, like: Tensor) -> Sequence[Tensor]:
+        """The output and the notes. They have a gradient only in a trace."""
+        if is_eager(like):
+            return self.forward(inputs)
+        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs)
+        return results
 
     def gradients(
         self, inputs: Any, d_out: Tensor, kept: Sequence[Tensor], wanted: list[str]

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.backends import routed
 from graphattn.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Given, Own, prepared
 from graphattn.backends.table import Path, Table, per_sample, shared
 from graphattn.forms.base import MAX_DENSE_NODES, Form, Matrices
+from graphattn.forms.routed import Routes
 from graphattn.tensors.softmax import log_weights, masked_softmax
 
 
@@ -73,6 +75,34 @@ def _dot(score: Dot, form: Form, weights: Tensor | None) -> Tensor:
     return logits + form.as_matrix(form.bias_on_edges(score.tables))
 
 
+def _routed(call: Call) -> Tensor:
+    """Ordinary attention, in which each key outside a node's picks is its group's mean key."""
+    call = prepared(call)
+    assert isinstance(call.form, Routes)
+    alpha, heard = routed_coefficients(call)
+    if (dropout := call.dropout) is not None:
+        of_group = routed.group_keys(dropout, call.form.members.shape[2])[
+            call.form.group_of_sensor()
+        ]
+        picked = call.form.matrices(call.v.device).exists
+        keys = torch.where(picked, dropout.sensor_keys, of_group[:, :, None])
+        alpha = dropout.applied(alpha, dropout.update_keys[..., None], keys)
+    return mix(alpha, call.v, heard)
+
+
+def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
+    """`α`, and who is heard at all."""
+    form, score = call.form, call.score
+    assert isinstance(form, Routes)
+    assert isinstance(score, Dot)
+    means = routed.group_means(score.k, form.members, form.sensor_mask, form.group_sizes())
+    group = form.group_of_sensor()[..., None].expand_as(score.k)
+    by_mean = _dot(score._replace(k=means.gather(2, group)), form, None)
+    picked = form.matrices(call.v.device).exists
+    heard = form.without_padding(torch.ones_like(picked))
+    return masked_softmax(torch.where(picked, _dot(score, form, None), by_mean), heard), heard
+
+
 def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:
     logits = F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
     return logits if weights is None else logits + log_weights(weights)
@@ -100,6 +130,8 @@ _PATHS = {
     **per_sample("ranked", Path(run)),
     **per_sample("within", Path(run)),
     **per_sample("chosen", Path(run)),
+    **per_sample("routed", Path(run)),
+    ("routed", "softmax_sum", "dot"): Path(_routed),
 }
 
 

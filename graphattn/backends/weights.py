@@ -23,8 +23,10 @@ def weighted_form(call: Call) -> Form:
         if form.shared:
             values = edges.coefficients(call).expand(batch, call.heads, -1)
             return listed(form, *form.edge_list(device), values)
-        matrices = form.matrices(device)
-        matrix = reference.coefficients(call, matrices).expand(batch, call.heads, -1, -1)
-        return Dense(
-            **sides, exists=torch.broadcast_to(matrices.exists, matrix.shape), values=matrix
-        )
+        if call.key == ("routed", "softmax_sum", "dot"):
+            matrix, exists = reference.routed_coefficients(call)
+        else:
+            matrices = form.matrices(device)
+            matrix, exists = reference.coefficients(call, matrices), matrices.exists
+        matrix = matrix.expand(batch, call.heads, -1, -1)
+        return Dense(**sides, exists=torch.broadcast_to(exists, matrix.shape), values=matrix)

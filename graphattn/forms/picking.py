@@ -10,12 +10,14 @@ from graphattn.tensors.caching import planned
 from graphattn.tensors.tracing import pinned
 
 
-def check_amount(k: object) -> int | float:
+def check_amount(k: object, name: str = "k") -> int | float:
     if isinstance(k, Integral):
-        return check_count("k", k)
+        return check_count(name, k)
     if isinstance(k, Real) and 0 < float(k) <= 1:
         return float(k)
-    raise InputError(f"k must be a count (int, at least 1) or a share (float in (0, 1]), got {k!r}")
+    raise InputError(
+        f"{name} must be a count (int, at least 1) or a share (float in (0, 1]), got {k!r}"
+    )
 
 
 def picks(amount: int | float, candidates: int) -> int:

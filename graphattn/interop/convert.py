@@ -25,7 +25,7 @@ SUPPORTED = (
 
 def convert(
     model: Model,
-    graph: GraphLike | Sequence[GraphLike],
+    graph: GraphLike | Sequence[GraphLike] = "routed",
     layers: int | slice | Iterable[int] | None = None,
     *,
     backend: str = "auto",
@@ -37,15 +37,16 @@ def convert(
 
     Args:
         model: The ViT, or a model with one inside it. It is left as it is.
-        graph: A pattern, a gallery name or a builder such as `TopK`. A list is dealt to the chosen
-            layers in turn, from its start again when it runs out. A list inside it has a graph
-            for each head.
+        graph: By default `Routed()`, which keeps the model's features. A pattern, a gallery name or
+            another builder changes them, and needs fine-tuning. A list is dealt to the chosen
+            layers in turn, again and again, and a list inside it has a graph for each head.
         layers: The layers to convert, counted from 0 or from −1. By default, all.
         backend: As in `attention`.
 
     Examples:
         >>> import timm, torch, graphattn as ga
         >>> vit = timm.create_model("test_vit", dynamic_img_size=True)
+        >>> fast = ga.convert(vit)
         >>> local = ga.convert(vit, graph="halo(4, 2)", layers=range(1, 6))
         >>> local(torch.randn(2, 3, 96, 160)).shape
         torch.Size([2, 1000])
@@ -67,6 +68,13 @@ def convert(
             attentions[layer], Diversion(builders[turn % len(builders)], tracker, backend)
         )
     return converted
+
+
+def patch_projection(model: nn.Module) -> nn.Module:
+    """The convolution that cuts the patches of the ViT in `model`."""
+    family, path = _find_vit(model)
+    projection: nn.Module = family.patch_projection(model.get_submodule(path))
+    return projection
 
 
 def _find_vit(model: object) -> tuple[ModuleType, str]:

@@ -62,7 +62,10 @@ class Diversion:
     def weights(self, q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         """The attention as `(batch, heads, nodes, nodes)`, 0 where there is no edge."""
         q, terms = _scaled(q, scale), _terms(mask, False, q)
-        terms = _on_graph(q.new_zeros(()) if terms is None else terms, self._form(q, k, terms))
+        form = self._form(q, k, terms)
+        if form.kind == "routed":
+            return attention(q, k, k, Graph(form), return_weights=True)[1].to_dense().to(q.dtype)
+        terms = _on_graph(q.new_zeros(()) if terms is None else terms, form)
         return masked_softmax(q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1]) + terms, None)
 
     def _form(self, q: Tensor, k: Tensor, terms: Tensor | None) -> Form:
@@ -71,13 +74,18 @@ class Diversion:
         heard = None if terms is None else (terms > -math.inf).any(2).any(1).expand(-1, k.shape[2])
         if isinstance(self.builder, Heads):
             self.builder.check(q.shape[1])
-        form = build(self.builder, Tokens(q, k, k, k, grid, mask=heard))
+        form = build(self.builder, Tokens(q, k, k, k, grid, None, heard))
         if isinstance(form, Tiles) and form.pattern and form.grid != grid:
             raise InputError(
                 f"the graph is for a {by(form.grid)} grid but the image's is {by(grid)}; "
                 "give the pattern itself, which follows the input"
             )
-        return form if heard is None else form.with_masks(None, heard)
+        if terms is None:
+            return form
+        form = form.with_masks(None, heard)
+        if form.kind == "routed" and not _is_padding(terms, form):  # a mean cannot obey such a mask
+            return full_form(q.shape[2]).with_masks(None, heard)
+        return form
 
 
 def _is_ordinary(form: Form) -> bool:

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphattn import __version__
 from graphattn.errors import InputError
-from graphattn.graphs.builders import KNN, TopK
+from graphattn.graphs.builders import KNN, Routed, TopK
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import ImageClassifier, load_classifier
 from graphattn.support.files import write_atomically
@@ -148,7 +148,7 @@ def _verify(content: bytes, classifier: ImageClassifier) -> dict[str, float]:
 
 
 def _tolerance(model: nn.Module) -> float:
-    picks = any(isinstance(module, TopK | KNN) for module in model.modules())
+    picks = any(isinstance(module, TopK | KNN | Routed) for module in model.modules())
     return TOP_K_TOLERANCE if picks else TOLERANCE
 
 

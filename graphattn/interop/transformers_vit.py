@@ -22,6 +22,9 @@ class _Function:
     def __init__(self, diversion: Diversion) -> None:
         self.diversion = diversion
 
+    def describe(self) -> str:
+        return f"graph={self.diversion.builder!r}"
+
     @staticmethod
     def attend(
         module: Any,
@@ -71,3 +74,4 @@ def divert(layer: Any, diversion: Diversion) -> None:
     layer.config = copy.copy(layer.config)
     layer.config._attn_implementation = NAME
     layer.graphattn = _Function(diversion)
+    layer.extra_repr = layer.graphattn.describe

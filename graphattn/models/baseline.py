@@ -69,6 +69,19 @@ def expected_input(name: str) -> Expected:
     return (height, width), tuple(published.mean), tuple(published.std)
 
 
+def backbone(name: str) -> torch.nn.Module:
+    """A published ViT that takes any input size."""
+    create = functools.partial(import_timm().create_model, _checked(name), dynamic_img_size=True)
+    try:
+        with torch.device("meta"):
+            create()
+    except TypeError:
+        raise InputError(f"{name} is no ViT that takes any input size") from None
+    with fetching(name):
+        model: torch.nn.Module = create(pretrained=True)
+    return model
+
+
 def _checked(name: str) -> str:
     timm, architecture = import_timm(), name.removeprefix(PREFIX)
     tagged = "." in architecture

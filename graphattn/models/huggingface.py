@@ -112,6 +112,17 @@ def expected_input(name: str) -> Expected:
     return (height, width), tuple(steps["image_mean"]), tuple(steps["image_std"])
 
 
+def backbone(name: str) -> nn.Module:
+    """The published model without a head, on torch's attention. Of CLIP, the image side."""
+    library = _import()
+    with fetching(name), _without_bars():
+        model = library.AutoModel.from_pretrained(
+            name[len(PREFIX) :], attn_implementation="sdpa", trust_remote_code=False
+        )
+    vision: nn.Module = getattr(model, "vision_model", model)
+    return vision
+
+
 def _import() -> Any:
     try:
         import transformers

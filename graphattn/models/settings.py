@@ -12,7 +12,7 @@ from torch import nn
 
 from graphattn.errors import InputError, check_choice, check_count, check_probability
 from graphattn.forms.ranked import SYMMETRIES
-from graphattn.graphs.builders import KNN, TopK
+from graphattn.graphs.builders import KNN, Routed, TopK
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import as_pattern, in_gallery
 from graphattn.support.registry import Named
@@ -149,6 +149,8 @@ def _graph_data(graph: object) -> Any:
         return _pattern_data(graph)
     if type(graph) is KNN:
         return {"name": "knn", "k": graph.k, "dilation": graph.dilation}
+    if type(graph) is Routed:
+        return {"name": "routed"} | ({} if graph.exact is None else {"exact": graph.exact})
     if type(graph) is TopK:
         return _topk_data(graph)
     if isinstance(graph, Mapping) and graph.get("within") is not None:

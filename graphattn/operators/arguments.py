@@ -31,19 +31,6 @@ def check_nodes(form: Form, side: str, name: str, tensor: Tensor, ndim: int = 4)
         )
 
 
-def check_planes(tensors: dict[str, Tensor], v: Tensor, heads: int) -> None:
-    """Each of `tensors` is for the batch of `v` and for `heads` heads, or the same for all."""
-    for name, tensor in tensors.items():
-        if any(
-            tensor.shape[axis] != 1 and tensor.shape[axis] != size
-            for axis, size in enumerate((v.shape[0], heads))
-        ):
-            raise InputError(
-                f"{name} is for (batch, heads) = {tuple(tensor.shape[:2])} "
-                f"but v has {(v.shape[0], heads)}"
-            )
-
-
 def dot_score(
     form: Form, q: Tensor, k: Tensor, scale: float | None, bias: Bias | None = None
 ) -> Dot:

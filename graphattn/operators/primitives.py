@@ -16,12 +16,11 @@ from graphattn.operators.arguments import (
     Bias,
     additive_score,
     check_nodes,
-    check_planes,
     check_shared,
     dot_score,
     edge_values,
 )
-from graphattn.tensors.checks import check_alike, check_device, check_groups
+from graphattn.tensors.checks import check_alike, check_device, check_groups, check_planes
 from graphattn.tensors.tracing import pinned
 
 

@@ -74,3 +74,16 @@ def check_groups(name: str, tensor: Tensor, other_name: str, heads: int) -> None
             f"the number of heads of {name} must divide that of {other_name}, "
             f"got {tensor.shape[1]} and {heads}"
         )
+
+
+def check_planes(tensors: dict[str, Tensor], v: Tensor, heads: int) -> None:
+    """Each of `tensors` is for the batch of `v` and for `heads` heads, or the same for all."""
+    for name, tensor in tensors.items():
+        if any(
+            tensor.shape[axis] != 1 and tensor.shape[axis] != size
+            for axis, size in enumerate((v.shape[0], heads))
+        ):
+            raise InputError(
+                f"{name} is for (batch, heads) = {tuple(tensor.shape[:2])} "
+                f"but v has {(v.shape[0], heads)}"
+            )

@@ -20,6 +20,7 @@ GRAPHS = {
     "topk": lambda: ga.TopK(0.3, calibrate=(4, 4)),
     "topk within": lambda: ga.TopK(0.5, symmetrize="upper", within="octagon"),
     "knn": lambda: ga.KNN(5, dilation=2),
+    "routed": lambda: ga.Routed(10),
     "edges": lambda: ga.Graph.from_edge_index(torch.randint(45, (2, 90)), 45),
 }
 

@@ -76,6 +76,8 @@ GRAPHS = {
     "within": lambda: built(ga.TopK(0.4, within="octagon", calibrate=GRID), leaders=1),
     "knn": lambda: built(ga.KNN(4, dilation=2), leaders=1),
     "knn, two sets": lambda: built(ga.KNN(0.2), sensor_grid=OTHER_GRID),
+    "routed": lambda: built(ga.Routed(9), leaders=1),
+    "routed, two sets": lambda: built(ga.Routed(0.3), sensor_grid=OTHER_GRID),
     "points": lambda: (ga.Graph.from_points(torch.randn(BATCH, NODES, 3), 5), []),
     "by head": lambda: built(
         Heads([as_builder(g) for g in ("octagon", "cross", "full", "window(3)")])

@@ -54,7 +54,7 @@ def calls_of_the_presets(monkeypatch):
 
     def record(call, backend):
         graph, (_, heads, nodes, dim) = call.form, call.v.shape
-        assert fused.refusal(call) is None
+        assert fused.refusal(call.v) is None
         assert call.key in triton.paths()
         assert triton.paths()[call.key].refusal(call) is None
         if graph.kind == "ranked":

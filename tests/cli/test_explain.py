@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from samples import CLASSES, write_picture
 import graphattn as ga
 from graphattn.cli import main
 from graphattn.images.preprocessing import Preprocessing
-from graphattn.models.store import ImageClassifier, save
+from graphattn.models.store import ImageClassifier
 from graphattn.viz import neighbours
 from graphattn.viz.explanation import _close_up, backdrop
 from graphattn.viz.neighbours import find_neighbours
@@ -29,7 +30,7 @@ def explain(capsys, tmp_path, monkeypatch):
     write_picture(tmp_path / "in.png", 2)
     for name in ("gha_nano", "pat_nano"):
         (tmp_path / name).mkdir()
-        save(ImageClassifier(untrained(name), CLASSES, STEPS), f"{name}/model.safetensors")
+        ImageClassifier(untrained(name), CLASSES, STEPS).write(Path(name, "model.safetensors"))
     load = ImageClassifier.rebuild  # on `torch`, so that no kernel is compiled
     monkeypatch.setattr(ImageClassifier, "rebuild", lambda *args: load(*args[:2], "torch"))
 

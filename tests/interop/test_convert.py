@@ -300,3 +300,24 @@ def test_a_masked_layer_keeps_its_named_back_end(graph):
             out = tokens(ga.convert(model, graph, backend="reference"), x, mask)
         assert {choice.backend for choice in taken} == {"reference"}
         agree(out, tokens(ga.convert(model, graph), x, mask))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_default_is_routed_and_a_small_image_is_the_original(name):
+    model, x = MODELS[name][0](), images()
+    fast, few = ga.convert(model), ga.convert(model, ga.Routed(30))
+    assert "graph=Routed(exact=None)" in repr(fast)
+    assert "Routed" not in repr(model)
+    assert torch.equal(tokens(fast, x), tokens(model, x))
+    assert not torch.equal(tokens(few, x), tokens(model, x))
+    assert torch.cosine_similarity(tokens(few, x), tokens(model, x), -1).mean() > 0.98
+
+
+def test_a_routed_model_obeys_masks_and_gives_its_attention():
+    model, x = from_transformers(), images()
+    fast, keep = ga.convert(model, ga.Routed(10)), (torch.arange(46) % 4 != 3).expand(2, -1)
+    weights = fast(x, attention_mask=keep.long(), output_attentions=True).attentions[0]
+    assert torch.equal(weights > 0, keep[:, None, None].expand_as(weights))
+    agree(weights.sum(-1), torch.ones(2, 2, 46))
+    other, added = from_timm(), torch.randn(2, 2, 46, 46)
+    agree(tokens(ga.convert(other, ga.Routed(10)), x, added), tokens(other, x, added))

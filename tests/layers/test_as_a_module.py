@@ -30,13 +30,15 @@ GRAPHS = {
     "dense": lambda: ga.Graph.from_dense(MATRIX),
     "points": lambda: ga.Graph.from_points(POINTS, 4),
     "by head": lambda: ["cross", ga.TopK(3)],
+    "routed": lambda: ga.Routed(4),
 }
 OPS = ("dot", "gat", "gcn", "gin")
 each_graph = pytest.mark.parametrize("graph", GRAPHS)
 each_op = pytest.mark.parametrize("op", OPS)
 # Tracing is slow, so there each form and each operator comes up, but not each pair of them.
 some_pairs = pytest.mark.parametrize(
-    ("graph", "op"), [(graph, OPS[index % 4]) for index, graph in enumerate(GRAPHS)]
+    ("graph", "op"),
+    [(graph, "dot" if graph == "routed" else OPS[i % 4]) for i, graph in enumerate(GRAPHS)],
 )
 
 

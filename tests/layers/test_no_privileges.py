@@ -70,6 +70,7 @@ GRAPHS = {
     "knn": lambda: ga.KNN(4),
     "edges": lambda: ga.Graph.from_dense(nn.Parameter(torch.randn(NODES, NODES).relu())),
     "dense": lambda: ga.Graph.from_dense(torch.randn(2, NODES, NODES).relu()),
+    "routed": lambda: ga.Routed(4),
     "by head": lambda: ["cross", ga.TopK(3)],
 }
 

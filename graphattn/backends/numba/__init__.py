@@ -1,16 +1,30 @@
 """Fused SIMD kernels for the CPU. Numba itself loads when the first call could use them."""
 
+from torch import Tensor
+
 from graphattn.backends import fused
 from graphattn.backends.call import Call
 from graphattn.backends.numba import forks  # noqa: F401 (it must watch from the start)
+from graphattn.backends.routed import Question
 from graphattn.backends.table import Table
 from graphattn.tensors.private import constant
 
 
 def refusal(call: Call) -> str | None:
-    if call.v.device.type != "cpu":
-        return f"it runs on the CPU, got tensors on {call.v.device}"
-    return fused.refusal(call) or _problem()
+    return refusal_for(call.v)
+
+
+def refusal_for(v: Tensor) -> str | None:
+    if v.device.type != "cpu":
+        return f"it runs on the CPU, got tensors on {v.device}"
+    return fused.refusal(v) or _problem()
+
+
+def route(asked: Question) -> tuple[Tensor, Tensor]:
+    from graphattn.backends.numba.routing import KERNEL
+
+    members, votes = KERNEL.results(asked, asked.q)
+    return members, votes
 
 
 def paths() -> Table:

@@ -14,6 +14,9 @@ from graphattn.tensors.private import is_transformed
 from graphattn.tensors.softmax import masked_softmax
 from graphattn.tensors.tracing import is_exporting
 
+BLOCK_SENSORS = 2**14
+"""How many sensors of each sample and head are gathered at a time from chosen tiles."""
+
 
 def run(call: Call) -> Tensor:
     if _suits_sdpa(call):
@@ -25,6 +28,8 @@ def run(call: Call) -> Tensor:
         each = [_scores(call, group, index).flatten(2) for index, group in enumerate(groups)]
         scores = torch.cat(each, dim=2).index_select(2, tables.edge_table(form.layout, device)[3])
         return scores if not form.masked else torch.where(form.live_edges(device), scores, 0)
+    if form.kind == "chosen":
+        groups = [block for group in groups for block in _blocks(group)]
     each = [mixed(call, group, index).flatten(2, 3) for index, group in enumerate(groups)]
     out = each[0] if len(each) == 1 else torch.cat(each, dim=2)
     return out.index_select(2, form.slot_of_node(device))
@@ -53,6 +58,13 @@ def mixed(call: Call, group: Group, index: int) -> Tensor:
         update_keys = gather(dropout.update_keys[..., None], group.update)
         alpha = dropout.applied(alpha, update_keys, dropout.sensor_keys[group.sensor][..., None, :])
     return alpha.expand(*alpha.shape[:-2], group.update.size(1), -1) @ gather(call.v, group.sensor)
+
+
+def _blocks(group: Group) -> list[Group]:
+    """A group in parts, so that without gradients little of what is gathered is held at once."""
+    step = max(BLOCK_SENSORS // group.sensor.size(-1), 1)
+    parts = group.update.split(step), group.sensor.split(step, dim=-2), group.variant.split(step)
+    return [Group(*tables) for tables in zip(*parts, strict=True)]
 
 
 def _scores(call: Call, group: Group, index: int) -> Tensor:

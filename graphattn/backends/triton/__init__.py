@@ -16,7 +16,7 @@ _OLDEST_GPU = (8, 0)
 
 
 def refusal(call: Call) -> str | None:
-    if reason := _device_problem(call.v.device) or fused.refusal(call):
+    if reason := _device_problem(call.v.device) or fused.refusal(call.v):
         return reason
     if torch.are_deterministic_algorithms_enabled():
         return "it sums gradients in no fixed order, and deterministic algorithms are switched on"

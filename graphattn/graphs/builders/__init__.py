@@ -16,6 +16,7 @@ from graphattn.errors import InputError
 from graphattn.graphs.builders.fixed import Fixed, Tiled
 from graphattn.graphs.builders.heads import Heads
 from graphattn.graphs.builders.knn import KNN
+from graphattn.graphs.builders.routed import Routed
 from graphattn.graphs.builders.topk import Calibration, TopK
 from graphattn.graphs.graph import Graph
 from graphattn.patterns import Pattern
@@ -28,6 +29,7 @@ __all__ = [
     "Calibration",
     "Fixed",
     "GraphLike",
+    "Routed",
     "Tiled",
     "TopK",
     "as_builder",
@@ -40,7 +42,7 @@ GraphLike = OneGraph | Sequence[OneGraph]
 
 
 BUILDERS: Registry[nn.Module] = Registry(
-    "builder", {"full": lambda: Tiled(), "topk": TopK, "knn": KNN}
+    "builder", {"full": lambda: Tiled(), "topk": TopK, "knn": KNN, "routed": Routed}
 )
 
 

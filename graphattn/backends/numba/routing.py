@@ -1,0 +1,80 @@
+"""A routed graph's choice on the CPU: setting up the kernels that group the keys and vote."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphattn.backends.kernel import Kernel
+from graphattn.backends.numba import group_kernel, shared_products, vote_kernel
+from graphattn.backends.numba.job import allocate, floats_at, ints_at, strided, vector_rows
+from graphattn.backends.numba.launch import launch, task_count
+from graphattn.backends.numba.products import products_of
+from graphattn.backends.numba.simd import WIDTH
+from graphattn.backends.routed import Question
+from graphattn.forms.routed import TILE_CELLS
+
+
+def _choose(asked: Question) -> list[Tensor]:
+    members, votes = _new_results(asked)
+    means, log_sizes = _group(asked, members)
+    _vote(asked, means, log_sizes, votes)
+    return [members, votes]
+
+
+def _new_results(asked: Question) -> list[Tensor]:
+    groups = -(-(asked.k.shape[2] - asked.leaders) // asked.size)
+    return [
+        asked.tiles.new_empty(*asked.q.shape[:2], groups, asked.size),
+        asked.q.new_empty(*asked.q.shape[:2], asked.tiles.shape[0], groups),
+    ]
+
+
+def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill `members`, and give the groups' mean keys and the logarithms of their sizes."""
+    k, (batch, heads, groups, size) = _whole_vectors(asked.k), members.shape
+    sensors, dim = k.shape[2:]
+    real = (
+        torch.ones(1, sensors, dtype=torch.bool) if asked.sensor_mask is None else asked.sensor_mask
+    )
+    real = real[:, asked.leaders :].expand(batch, -1)
+    order = asked.leaders + (~real).argsort(dim=1, stable=True)
+    members.flatten(2).copy_(F.pad(order, (0, groups * size - order.shape[1]), value=-1)[:, None])
+    counts, means, tasks = (
+        real.sum(1),
+        k.new_empty(batch * heads, groups, dim),
+        task_count(batch * heads),
+    )
+    _memory, scratch = allocate(tasks, keys=(sensors, dim), heights=(1, sensors), vectors=(2, dim))
+    sizes = batch * heads, heads, sensors, dim, groups, size, (groups - 1).bit_length()
+    places = strided(k), ints_at(counts), ints_at(members), floats_at(means)
+    launch(group_kernel.kernel, group_kernel.Job(tasks, *sizes, *places, **scratch))
+    return means, (counts[:, None] - size * torch.arange(groups)).clamp(0, size).float().log()
+
+
+def _vote(asked: Question, means: Tensor, log_sizes: Tensor, votes: Tensor) -> None:
+    q, (batch, heads, tiles, groups) = _whole_vectors(asked.q), votes.shape
+    cells = F.pad(asked.tiles, (0, TILE_CELLS - asked.tiles.shape[1]), value=-1)
+    if asked.update_mask is not None:
+        cells = torch.where(asked.update_mask[:, cells], cells, -1).sort(descending=True).values
+    cells, dim = cells.expand(batch, -1, -1).contiguous(), q.shape[3]
+    tasks = task_count(batch * heads * tiles)
+    _memory, scratch = allocate(
+        tasks,
+        zeros=(1, dim),
+        q_rows=(TILE_CELLS, 0),
+        mean_rows=(groups, 0),
+        scores=(TILE_CELLS, groups),
+        spare=(TILE_CELLS, dim),
+        sums=(1, groups * WIDTH),
+    )
+    sizes = batch * heads, heads, tiles, groups, dim
+    pair, scale = products_of(shared_products, False).pair, asked.q.shape[3] ** -0.5
+    places = strided(q), ints_at(cells), floats_at(means), floats_at(log_sizes), floats_at(votes)
+    launch(vote_kernel.kernel, vote_kernel.Job(tasks, *sizes, scale, pair, *places, **scratch))
+
+
+def _whole_vectors(x: Tensor) -> Tensor:
+    return x if x.shape[-1] % WIDTH == 0 and x.stride(-1) == 1 else vector_rows(x)
+
+
+KERNEL = Kernel("cpu_routing", Question, _choose, lambda *unused: {}, _new_results)

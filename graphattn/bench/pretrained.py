@@ -1,0 +1,133 @@
+"""What routed attention gains and costs on a pretrained ViT, for a user's own images."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from graphattn.bench.measure import Timing, interleaved
+from graphattn.errors import InputError, by
+from graphattn.graphs.builders.routed import Routed, exact_count
+from graphattn.images.preprocessing import Preprocessing
+from graphattn.interop.convert import convert, patch_projection
+from graphattn.layers.linear import quickly
+from graphattn.models import baseline, huggingface
+
+
+class Features(NamedTuple):
+    patches: Tensor
+    """`(rows, columns, dim)`."""
+    class_token: Tensor | None
+
+
+class Row(NamedTuple):
+    """Cosines are with the original's features, as a mean over the patches and the images."""
+
+    name: str
+    seconds: Timing
+    patches: float
+    worst_image: float
+    class_token: float | None
+
+
+class ViT:
+    """A published ViT that gives its last tokens at any input size."""
+
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        family = huggingface if name.startswith(huggingface.PREFIX) else baseline
+        self.usual_size, self.mean, self.std = family.expected_input(name)
+        self.net: nn.Module = family.backbone(name).eval().to(device, dtype)
+        self.patch: tuple[int, ...] = patch_projection(self.net).stride  # type: ignore[assignment]
+        self.device, self.dtype = device, dtype
+
+    def grid(self, size: Sequence[int]) -> tuple[int, int]:
+        if any(side % step for side, step in zip(size, self.patch, strict=True)):
+            near = [
+                max(round(side / step), 1) * step
+                for side, step in zip(size, self.patch, strict=True)
+            ]
+            raise InputError(
+                f"the size must be whole patches of {by(self.patch)} pixels, such as {by(near)}, "
+                f"got {by(size)}"
+            )
+        return size[0] // self.patch[0], size[1] // self.patch[1]
+
+    def read(self, path: str | Path, size: tuple[int, int]) -> Tensor:
+        return Preprocessing(size, self.mean, self.std).read(path).to(self.device, self.dtype)
+
+    def features(self, net: Any, image: Tensor) -> Features:
+        """Every `net` gets the faster linear layers, so that only the attention differs."""
+        rows, columns = self.grid(image.shape[2:])
+        tokens = quickly(_last_tokens(net), image)[0].float()
+        leaders = len(tokens) - rows * columns
+        return Features(tokens[leaders:].view(rows, columns, -1), tokens[0] if leaders else None)
+
+
+def closeness(found: Features, original: Features) -> tuple[float, float | None]:
+    """The mean cosine of the patches, scaled up if they are fewer, and that of the class token."""
+    planes = found.patches.permute(2, 0, 1)[None]
+    patches = F.interpolate(planes, original.patches.shape[:2], mode="bilinear")[0].permute(1, 2, 0)
+    mean = float(F.cosine_similarity(patches, original.patches, dim=-1).mean())
+    if found.class_token is None or original.class_token is None:
+        return mean, None
+    return mean, float(F.cosine_similarity(found.class_token, original.class_token, dim=0))
+
+
+@torch.no_grad()
+def compare(
+    vit: ViT,
+    paths: Sequence[str | Path],
+    size: tuple[int, int],
+    exacts: Sequence[int] = (),
+    backend: str = "auto",
+    rounds: int = 2,
+) -> list[Row]:
+    """The original, the default routing with less and more of it exact, and a smaller image."""
+    rows, columns = vit.grid(size)
+    cells = rows * columns
+    default = exact_count(None, cells)
+    contestants: dict[str, tuple[nn.Module, tuple[int, int]]] = {"original": (vit.net, size)}
+    for exact in exacts or (max(default // 2, 1), default, min(2 * default, cells)):
+        name = f"Routed({exact})" + ", the default" * (exact == default)
+        contestants[name] = convert(vit.net, Routed(exact), backend=backend), size
+    if not exacts:
+        small = max(rows * 3 // 4, 1) * vit.patch[0], max(columns * 3 // 4, 1) * vit.patch[1]
+        contestants[f"original at {by(small)}"] = vit.net, small
+
+    images = [
+        {name: vit.read(path, own) for name, (_, own) in contestants.items()} for path in paths
+    ]
+    found: dict[str, Features] = {}
+
+    def run(name: str, inputs: dict[str, Tensor]) -> None:
+        found[name] = vit.features(contestants[name][0], inputs[name])
+
+    works = {name: functools.partial(run, name, images[0]) for name in contestants}
+    times = interleaved(works, vit.device, rounds)
+    cosines: dict[str, list[tuple[float, float | None]]] = {name: [] for name in contestants}
+    for inputs in images:
+        for name in contestants:
+            if inputs is not images[0]:
+                run(name, inputs)
+            cosines[name].append(closeness(found[name], found["original"]))
+    return [_row(name, times[name], cosines[name]) for name in contestants]
+
+
+def _row(name: str, seconds: Timing, cosines: list[tuple[float, float | None]]) -> Row:
+    patches = [own for own, _ in cosines]
+    tokens = [own for _, own in cosines if own is not None]
+    class_token = sum(tokens) / len(tokens) if tokens else None
+    return Row(name, seconds, sum(patches) / len(patches), min(patches), class_token)
+
+
+def _last_tokens(net: Any) -> Callable[[Tensor], Tensor]:
+    if hasattr(net, "forward_features"):
+        forward: Callable[[Tensor], Tensor] = net.forward_features
+        return forward
+    named = "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
+    return lambda x: net(x, **({"interpolate_pos_encoding": True} if named else {}))[0]

@@ -1,0 +1,107 @@
+"""Routed graphs: a tile hears a few groups of sensors one by one, and the rest as means."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphattn.forms.base import Form, Grid, Matrices
+from graphattn.forms.chosen import Chosen, hearing_all
+from graphattn.forms.dense import looped
+from graphattn.forms.grouped import present
+from graphattn.forms.tables import Group
+from graphattn.tensors.caching import planned
+from graphattn.tensors.heads import one_head
+from graphattn.tensors.tracing import pinned
+
+TILE_CELLS = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Routes(Form):
+    """Its edges are the picked ones. Only the score `dot` also hears the means."""
+
+    kind: ClassVar[str] = "routed"
+
+    grid: Grid
+    members: Tensor
+    """`(batch, heads, groups, size)`: each group's sensors, and −1 where the last one has fewer."""
+    ranking: Tensor
+    """`(batch, heads, tiles, groups)`: each tile's groups, those that it picked first."""
+    picks: int
+
+    @property
+    def home(self) -> torch.device:
+        return self.members.device
+
+    def batch_tensors(self) -> dict[str, Tensor]:
+        return super().batch_tensors() | {"the graph": self.members}
+
+    def of_head(self, head: int, heads: int) -> Form:
+        members, ranking = (one_head(x, head, heads) for x in (self.members, self.ranking))
+        return dataclasses.replace(self, members=members, ranking=ranking)
+
+    def with_self_loops(self) -> Form:
+        return looped(self)
+
+    def matrices(self, device: torch.device) -> Matrices:
+        return self.as_tiles(with_means=False).matrices(device)
+
+    def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.as_tiles(with_means=False).degrees(device, dtype)
+
+    def as_tiles(self, with_means: bool) -> Chosen:
+        """The picked edges and, `with_means`, one from each other group as a further sensor."""
+        leaders, planes = self.global_tokens, self.ranking.shape[:3]
+        update, slots = tiles_of(pinned(self.grid), *pinned([leaders]), self.home)
+        picked = self.ranking[..., : self.picks].flatten(2)[..., None]
+        exact = self.members.gather(2, picked.expand(-1, -1, -1, self.members.shape[3]))
+        columns = [torch.arange(leaders, device=self.home).expand(*planes, -1)]
+        columns.append(exact.reshape(*planes, self.picks * self.members.shape[3]))
+        if with_means:
+            columns.append(self.sensors + self.ranking[..., self.picks :])
+        tables = [Group(update, torch.cat(columns, dim=-1), torch.zeros_like(update[:, 0]))]
+        if leaders:
+            tables.append(hearing_all(leaders, self.sensors, self.home))
+        return Chosen(**self.sides(), tables=tuple(tables), slots=slots)
+
+    def group_sizes(self) -> Tensor:
+        """`(batch, heads, groups)`: how many real sensors each group has."""
+        return present(self.members, self.sensor_mask).sum(-1)
+
+    def group_of_sensor(self) -> Tensor:
+        """`(batch, heads, sensors)`; 0 for a global token, which is in no group."""
+        members = self.members.flatten(2)
+        group = torch.arange(members.shape[2], device=self.home) // self.members.shape[3]
+        blank = members.new_zeros(*members.shape[:2], 1 + self.sensors)
+        return blank.scatter(2, members + 1, group.expand_as(members))[..., 1:]
+
+
+@planned
+def tiles_of(grid: Grid, leaders: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`(tiles, cells)` update nodes with the absent cells last, and each node's `slot_of_node`."""
+    sides = _tile_sides(grid)
+    spare = [(0, -size % side) for size, side in zip(grid, sides, strict=True)]
+    nodes = np.pad(leaders + np.arange(math.prod(grid)).reshape(grid), spare, constant_values=-1)
+    split = [n for size, side in zip(nodes.shape, sides, strict=True) for n in (size // side, side)]
+    axes = range(2 * len(grid))
+    table = nodes.reshape(split).transpose(*axes[::2], *axes[1::2]).reshape(-1, math.prod(sides))
+    table = np.take_along_axis(table, np.argsort(table < 0, axis=1, kind="stable"), axis=1)
+    joined = np.concatenate([table.ravel(), np.arange(leaders)])
+    slots = np.argsort(joined, kind="stable")[(joined < 0).sum() :]
+    return torch.from_numpy(table).to(device), torch.from_numpy(slots).to(device)
+
+
+def _tile_sides(grid: Grid) -> list[int]:
+    """64, 8×8 or 4×4×4. Where the grid is thinner than that, the other sides grow."""
+    sides = [1] * len(grid)
+    while math.prod(sides) < TILE_CELLS:
+        growing = [axis for axis, size in enumerate(grid) if sides[axis] < size]
+        if not growing:
+            break
+        sides[min(reversed(growing), key=sides.__getitem__)] *= 2
+    return sides
