@@ -122,7 +122,11 @@ def test_the_operators_describe_themselves_truly(monkeypatch):
     ga.edge_scores(full, q, k)
     ga.softmax_sum(ranked, v, additive=(q[..., 0], k[..., 0]))
     ranked.degrees()
-    assert len(seen) == 4
+    listed = ga.Graph.from_dense(torch.ones(6, 6, dtype=torch.bool))
+    ga.attention(q, k, v, listed, edge_bias=on_edges, dropout=0.5)
+    within = ga.TopK(2, within="causal")(q, q, (6,))
+    ga.softmax_sum(within, v, additive=(q[..., 0], k[..., 0]))  # scores, picks and a sum
+    assert len(seen) == 8
     checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
     for kernel, inputs in seen:
         inputs = tree_map_only(torch.Tensor, as_leaf, tuple(inputs))
@@ -204,6 +208,9 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
         table.data = fenced(nodes, nodes, at_end=at_end).data
     terms = (v[..., 0], v[..., 1])
     outputs.append(ga.softmax_sum(builder(q, k, grid), v, additive=terms, backend="numba"))
+    listed = ga.Graph.from_dense(torch.rand(nodes, nodes) < 0.3)
+    for graph in (listed, ga.TopK(2, within="cross")(q, k, grid)):
+        outputs.append(ga.attention(q, k, v, graph, backend="numba"))
     for out in outputs:
         assert all(g.isfinite().all() for g in torch.autograd.grad(out, (q, k, v), d_out))
 

@@ -80,3 +80,15 @@ def test_its_memory_is_linear_and_only_calibration_limits_it(backend):
     layer = ga.GraphAttention(4, 1, ga.TopK(2, within="cross", calibrate=(4, 4)), "gcn")
     with pytest.raises(InputError, match="16,384"):
         layer(large)
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("symmetrize", ["none", "all"])
+def test_a_score_that_is_nan_is_not_hidden(backend, symmetrize):
+    skip_unless_available(backend)
+    q, k, v = torch.randn(3, 1, 1, 30, 4)
+    k[:, :, 7] = math.nan
+    graph = ga.TopK(2, symmetrize=symmetrize, within="cross")(q, k, (5, 6))
+    got = ga.weighted_sum(graph, v, backend=backend).isnan()
+    assert got[:, :, [1, 6, 7, 8, 13]].all()
+    assert not got[:, :, 29].any()

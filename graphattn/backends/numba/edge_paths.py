@@ -31,7 +31,7 @@ def run(call: Call) -> Tensor:
         return rearrange(run(joined), "b 1 n (h d) -> b h n d", h=call.heads)
     starts, sensors = form.edges.by_update(form.updates, call.v.device)
     inputs = edges.Inputs(
-        **common_inputs(call), starts=starts, sensors=sensors, values=values, kept=form.kept
+        **common_inputs(call), starts=starts, sensors=sensors, values=values, exists=form.kept
     )
     return KERNEL(inputs, call)
 

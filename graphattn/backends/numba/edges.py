@@ -32,6 +32,8 @@ _PACKED_FROM = 8
 """From so many edges a sensor, it pays to copy each head's keys and values next to each other."""
 _CACHED_FLOATS = 2**18
 _EDGES_AHEAD = 32
+_WIDEST_FETCHED = 32
+"""The processor streams wider rows faster by itself."""
 _MOST_PARTS = 8
 """Each part of a sample and head costs the backward pass one more gradient of its sensors."""
 
@@ -58,7 +60,7 @@ class Inputs(NamedTuple):
     sensors: Tensor
     values: Tensor | None
     """Each edge's weight, or what is added to its score."""
-    kept: Tensor | None
+    exists: Tensor | None
     """0 for an edge that a sample and head lack."""
 
 
@@ -131,11 +133,11 @@ class _Tensors(Tensors):
 
     def launch(self, kernel: Kernel, **results: Tensor | None) -> None:
         x = self.inputs
-        plain = all(own is None for own in (x.values, x.kept, x.update_mask, x.sensor_mask))
+        plain = all(own is None for own in (x.values, x.exists, x.update_mask, x.sensor_mask))
         tensors = results | {
             "real_updates": as_numbers(x.update_mask),
             "real_sensors": as_numbers(x.sensor_mask),
-            "kept": ONE if x.kept is None else x.kept,
+            "kept": ONE if x.exists is None else x.exists,
             "values": (ONE if self.q is None else ZERO) if x.values is None else x.values,
             "q": self.q,
             "k": self.k,
@@ -144,6 +146,7 @@ class _Tensors(Tensors):
         rows: dict[str, Any] = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
         _memory, scratch = room(self.tasks, x.starts)
         uncached = self.sensors * (self.key_dim + self.value_dim) > _CACHED_FLOATS
+        narrow = max(self.key_dim, self.value_dim) <= _WIDEST_FETCHED
         job = kernels.Job(
             tasks=self.tasks,
             batch=self.batch,
@@ -154,7 +157,7 @@ class _Tensors(Tensors):
             sensors=ints_at(x.sensors),
             sifts=int(not (plain and x.self_loops and x.v is not None)),
             self_loops=int(x.self_loops),
-            edges_ahead=_EDGES_AHEAD if uncached else 0,
+            edges_ahead=_EDGES_AHEAD if uncached and narrow else 0,
             score=self.score,
             scale=x.scale,
             softmax=int(x.softmax),

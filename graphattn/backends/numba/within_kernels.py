@@ -89,7 +89,7 @@ def forward(jobs: Any, task: int) -> None:
             write(marks, own_marks, heard)
         for edge in range(job.edges):
             first, second = job.sources[edge], job.sources[job.edges + edge]
-            weights.start[edge] = max(marks.start[first], marks.start[second])
+            weights.start[edge] = np.maximum(marks.start[first], marks.start[second])
 
 
 def backward(jobs: Any, task: int) -> None:
