@@ -1,33 +1,40 @@
 """The CPU kernels' figures that `graphattn bench` does not give.
 
-python benchmarks/kernels.py
+python benchmarks/kernels.py [scaling] [batch_of_one] [compiling] [side_by_side] [tiling]
 """
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import graphattn as ga
-from graphattn.bench.measure import interleaved, kept_for_backward
+from graphattn.bench.edge_lists import power_law
+from graphattn.bench.measure import interleaved, kept_for_backward, peak_memory
 from graphattn.patterns import octagon
 from graphattn.patterns.tiling import tile
 
 REPEATS = 15
-FIRST_CALLS = """
-import time, torch, graphattn as ga
-x = torch.randn(2, 4, 4, 32, requires_grad=True)
-layers = ga.GraphAttention(32, 2, "octagon"), ga.GraphAttention(32, 2, ga.TopK(4), "gat")
-start = time.perf_counter()
-for layer in layers:
-    layer(x).sum().backward()
-    print(time.perf_counter() - start)
+FIRST_CALL = """
+import sys, time, torch, graphattn as ga
+x = torch.randn(2, 16, 16, 32, requires_grad=True)
+graph, op = {
+    "a pattern": ("octagon", "dot"),
+    "Top-k": (ga.TopK(4), "gat"),
+    "an edge list": (ga.Graph.from_edge_index(torch.randint(256, (2, 999)), 256), "dot"),
+    "Top-k within a pattern": (ga.TopK(4, within="octagon"), "gat"),
+}[sys.argv[1]]
+layer, start = ga.GraphAttention(32, 2, graph, op), time.perf_counter()
+layer(x).sum().backward()
+print(time.perf_counter() - start)
 """
 
 
@@ -59,15 +66,43 @@ def on_threads(count: int, work: Callable[[], object]) -> Callable[[], object]:
     return repeat
 
 
+def edge_step(nodes: int, links: int) -> Step:
+    graph = ga.Graph.from_edge_index(power_law(nodes, links), nodes)
+    q, k, v = (torch.randn(1, 4, nodes, 16, requires_grad=True) for _ in range(3))
+    return Step(lambda: ga.attention(q, k, v, graph), (q, k, v))
+
+
+def within_step(side: int) -> Step:
+    builder = ga.TopK(0.45, within="octagon")
+    q, k, v = (torch.randn(2, 3, side**2, 32, requires_grad=True) for _ in range(3))
+    return Step(lambda: ga.weighted_sum(builder(q, k, (side, side)), v), (q, k, v))
+
+
 def scaling() -> None:
-    for batch in (1, 8):
-        steps = {str(side): octagon_step(batch, side) for side in (56, 177)}
-        works = {side: with_backward(step) for side, step in steps.items()}
-        small, large = (t.median for t in interleaved(works, "cpu", seconds=3).values())
-        kept = [kept_for_backward(step.forward) for step in steps.values()]
+    """Each pair's second graph has ten times the edges."""
+    pairs: dict[str, Callable[[], tuple[Step, Step]]] = {
+        "octagon, batch 1, 56×56 to 177×177": lambda: (octagon_step(1, 56), octagon_step(1, 177)),
+        "the same at batch 8": lambda: (octagon_step(8, 56), octagon_step(8, 177)),
+        "Top-k within it, batch 2": lambda: (within_step(56), within_step(177)),
+        "power law, 20,000 nodes, 2 to 20 links": lambda: (
+            edge_step(20_000, 2),
+            edge_step(20_000, 20),
+        ),
+        "power law, 2,000 to 20,000 nodes": lambda: (edge_step(2_000, 10), edge_step(20_000, 10)),
+        "power law, 20,000 to 200,000 nodes": lambda: (
+            edge_step(20_000, 10),
+            edge_step(200_000, 10),
+        ),
+    }
+    for name, make in pairs.items():
+        steps = make()
+        works = {str(index): with_backward(step) for index, step in enumerate(steps)}
+        small, large = (t.median for t in interleaved(works, "cpu", seconds=2).values())
+        kept = [kept_for_backward(step.forward) for step in steps]
+        peak = [peak_memory(work, "cpu") for work in works.values()]
         print(
-            f"octagon, batch {batch}, 56×56 to 177×177 (9.99× the tokens): {1e3 * small:.1f} to "
-            f"{1e3 * large:.1f} ms, {large / small:.1f}×; kept memory {kept[1] / kept[0]:.2f}×"
+            f"{name}: {1e3 * small:.1f} to {1e3 * large:.1f} ms, {large / small:.1f}×; "
+            f"kept memory {kept[1] / kept[0]:.1f}×, peak {peak[1] / peak[0]:.1f}×"
         )
 
 
@@ -92,14 +127,29 @@ def batch_of_one() -> None:
 
 
 def compiling() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("empty", "filled"):
+    for case in ("a pattern", "Top-k", "an edge list", "Top-k within a pattern"):
+        with tempfile.TemporaryDirectory() as cache:
+            command = [sys.executable, "-c", FIRST_CALL, case]
             environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-            output = subprocess.check_output([sys.executable, "-c", FIRST_CALLS], env=environment)
-            pattern, both = map(float, output.split())
-            print(
-                f"first calls, cache {state}: {pattern:.2f} s for a pattern, {both:.2f} s for both"
-            )
+            first, cached = (float(subprocess.check_output(command, env=environment)) for _ in "12")
+            print(f"the first call on {case}: {first:.1f} s, and {cached:.2f} s from the cache")
+
+
+def side_by_side() -> None:
+    """An epoch of the default training, alone and beside another."""
+    ga.create_model("gha_nano")(torch.randn(2, 3, 32, 32)).sum().backward()  # compiles
+
+    def train(folder: Path) -> subprocess.Popen[str]:
+        command = [sys.executable, "-m", "graphattn", "train", "--epochs", "1", "--output", folder]
+        return subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            for run in [train(Path(folder, str(index))) for index in range(count)]:
+                seconds = re.findall(r"epoch 1/1 .* ([\d.]+) s", run.communicate()[0])[-1]
+                print(f"an epoch of {count} at once: {seconds} s")
 
 
 def tiling() -> None:
@@ -117,6 +167,6 @@ def tiling() -> None:
 
 
 if __name__ == "__main__":
-    for part in (scaling, batch_of_one, compiling, tiling):
+    for part in (scaling, batch_of_one, compiling, side_by_side, tiling):
         if len(sys.argv) == 1 or part.__name__ in sys.argv:
             part()

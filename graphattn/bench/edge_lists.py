@@ -12,8 +12,6 @@ from torch import Tensor
 from graphattn.errors import InputError
 from graphattn.patterns.limits import check_limit
 
-LINKS = 10
-"""How many earlier nodes each new node of a power-law graph joins."""
 _MOST_NODES = 2**24
 
 
@@ -44,12 +42,15 @@ def read_edges(path: Path) -> Tensor:
     return edges if directed else _both_ways(edges)
 
 
-def power_law(nodes: int) -> Tensor:
-    """Barabási and Albert's graph, renumbered at random so that its hubs do not lie together."""
+def power_law(nodes: int, links: int = 10) -> Tensor:
+    """Barabási and Albert's graph, in which each new node `links` to so many earlier ones.
+
+    It is renumbered at random, so that its hubs do not lie together.
+    """
     check_limit("the number of nodes in a power-law graph", nodes, 2**20)
-    if nodes <= LINKS:
-        raise InputError(f"a power-law graph needs more than {LINKS} nodes, got {nodes}")
-    edges = torch.from_numpy(np.array(nx.barabasi_albert_graph(nodes, LINKS, seed=0).edges))
+    if nodes <= links:
+        raise InputError(f"a power-law graph needs more than {links} nodes, got {nodes}")
+    edges = torch.from_numpy(np.array(nx.barabasi_albert_graph(nodes, links, seed=0).edges))
     return _both_ways(torch.randperm(nodes, generator=torch.Generator().manual_seed(0))[edges.T])
 
 
