@@ -31,7 +31,7 @@ _TENSORS = [name for name, kind in kernels.Job.__annotations__.items() if kind i
 _PACKED_FROM = 8
 """From so many edges a sensor, it pays to copy each head's keys and values next to each other."""
 _CACHED_FLOATS = 2**18
-_EDGES_AHEAD = 32
+_EDGES_AHEAD = 128
 _WIDEST_FETCHED = 32
 """The processor streams wider rows faster by itself."""
 _MOST_PARTS = 8
