@@ -26,8 +26,8 @@ def command(
     pattern: Annotated[
         str | None,
         Argument(
-            help='A name, a call such as "square(2, 4)", a text file or file.py:object. '
-            "Leave it out to list the names."
+            help='A name, a call such as "square(2, 4)", a text file, file.py, or a name or call '
+            'in it such as "file.py:mine(2)". Leave it out to list the names.'
         ),
     ] = None,
     grid: Annotated[

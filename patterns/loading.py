@@ -1,12 +1,14 @@
 """Finding the pattern that a user names: in the gallery, in a Python file or in a text file."""
 
 import ast
+import contextlib
+import inspect
 import itertools
 import re
 import sys
 import traceback
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +38,9 @@ def as_pattern(value: object) -> Pattern:
 
 
 def load_pattern(text: str) -> Pattern:
-    """The pattern for `octagon`, `square(2, 4)`, `file.py:object` or the path of a text file."""
+    """The pattern for `octagon`, `square(2, 4)`, `file.py`, `file.py:disc(2)` or a text file."""
     if in_python := _OBJECT.fullmatch(text):
-        return _from_python(Path(in_python[1]).expanduser(), in_python[2])
+        return _from_python(Path(in_python[1]).expanduser(), in_python[2] or "")
     if in_gallery(text) or (_CALL.fullmatch(text.strip()) and not Path(text).is_file()):
         return from_gallery(text)
     path = Path(text).expanduser()
@@ -60,21 +62,27 @@ def from_gallery(text: str) -> Pattern:
     name = _spelling(call[1]) if call else text
     check_choice("pattern", name, GALLERY)
     assert call is not None
-    try:
-        node = ast.parse(f"f{call[2] or '()'}", mode="eval").body
-        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
-            raise ValueError
-        args = [ast.literal_eval(arg) for arg in node.args]
-        keywords = {str(word.arg): ast.literal_eval(word.value) for word in node.keywords}
-    except (SyntaxError, ValueError):
-        raise InputError(
-            f"cannot read the arguments of {text!r}; write numbers and quoted strings, "
-            "as in \"halo(8, border='wrap')\""
-        ) from None
+    args, keywords = _arguments(call[2], text)
     try:
         return GALLERY[name](*args, **keywords)
     except TypeError as error:
         raise InputError(f"wrong arguments in {text!r}: {error}") from None
+
+
+def _arguments(brackets: str | None, text: str) -> tuple[list[Any], dict[str, Any]]:
+    """The literals in the `brackets` of the call `text`."""
+    try:
+        node = ast.parse(f"f{brackets or '()'}", mode="eval").body
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+            raise ValueError
+        args = [ast.literal_eval(arg) for arg in node.args]
+        keywords = {str(word.arg): ast.literal_eval(word.value) for word in node.keywords}
+    except (SyntaxError, ValueError, TypeError):
+        raise InputError(
+            f"cannot read the arguments of {text!r}; write numbers and quoted strings, "
+            "as in \"halo(8, border='wrap')\""
+        ) from None
+    return args, keywords
 
 
 def _spelling(name: str) -> str:
@@ -130,29 +138,60 @@ def _has_slices(lines: list[str]) -> bool:
     return len(heights) > 1 and min(heights) == max(heights) > 1
 
 
-def _from_python(path: Path, name: str | None) -> Pattern:
+def _from_python(path: Path, wanted: str) -> Pattern:
+    """What `wanted` names or calls in a file. If it is empty, the file's only pattern."""
+    call = _CALL.fullmatch(wanted.strip())
+    name, brackets = call.groups() if call else (wanted, None)
+    args, keywords = _arguments(brackets, wanted)
     source = _read(path)
     module = types.ModuleType("graphattn_user_pattern")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    sys.path.insert(0, folder := str(path.resolve().parent))  # the file may import its neighbours
-    try:
+    with _running(path):
         exec(compile(source, str(path), "exec"), vars(module))
-        value = vars(module).get(name or "")
-        value = value() if callable(value) else value
+
+    patterns = [key for key, item in vars(module).items() if isinstance(item, Pattern)]
+    makers = [key for key, item in vars(module).items() if _may_make_a_pattern(item, module)]
+    if not name and len(patterns or makers) == 1:
+        (name,) = patterns or makers
+    if name not in vars(module):
+        problem = f"defines no {name!r}" if name else f"needs a name, as in {path}:NAME"
+        raise InputError(
+            f"{path} {problem}; its patterns: {', '.join(patterns + makers) or 'none'}"
+        )
+
+    value = vars(module)[name]
+    if callable(value):
+        with _running(path):
+            value = value(*args, **keywords)
+    elif brackets:
+        raise InputError(f"{name} in {path} is no function, so it takes no arguments")
+    if not isinstance(value, Pattern):
+        raise InputError(f"{name} in {path} must be a Pattern, got {type(value).__name__}")
+    return value
+
+
+def _may_make_a_pattern(value: object, module: types.ModuleType) -> bool:
+    """Whether it is a public function of the file, other than `main`, that needs no argument."""
+    if not (inspect.isfunction(value) and value.__module__ == module.__name__):
+        return False
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return False
+    return value.__name__ != "main" and not value.__name__.startswith("_")
+
+
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[None]:
+    """Around a file's code: it may import its neighbours, and its errors give the line."""
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        yield
     except (Exception, SystemExit) as error:
         raise InputError(_where_it_failed(path, error)) from None
     finally:
         sys.path.remove(folder)
-    patterns = {key: item for key, item in vars(module).items() if isinstance(item, Pattern)}
-    if isinstance(value, Pattern):
-        return value
-    if name in vars(module):
-        raise InputError(f"{name} in {path} must be a Pattern, got {type(value).__name__}")
-    if not name and len(patterns) == 1:
-        return next(iter(patterns.values()))
-    problem = f"defines no {name!r}" if name else f"needs a name, as in {path}:NAME"
-    raise InputError(f"{path} {problem}; its patterns: {', '.join(patterns) or 'none'}")
 
 
 def _where_it_failed(path: Path, error: BaseException) -> str:

@@ -94,6 +94,11 @@ def test_mistakes_in_art_name_the_file_and_the_cause(load, content, message):
         ("x = Shape.box(3, 3)", ":x", "must be a Pattern, got Shape"),
         ("a, b = cross(), disc()", ":c", "defines no 'c'; its patterns: a, b"),
         ("a, b = cross(), disc()", "", "needs a name"),
+        ("def f():\n    pass\ndef g(n=1):\n    pass", "", "needs a name.*its patterns: f, g"),
+        ("def main():\n    1 / 0", "", "its patterns: none"),
+        ("def f(n=1):\n    return cross(n)", ":f(m=2)", "unexpected keyword argument 'm'"),
+        ("def f(n):\n    return cross(n)", ":f", "missing 1 required"),
+        ("x = cross()", ":x(2)", "takes no arguments"),
     ],
 )
 def test_mistakes_in_python_give_the_line(load, source, suffix, message):
@@ -108,6 +113,19 @@ def test_a_python_file_may_import_its_neighbour_and_needs_no_name(load, tmp_path
     (tmp_path / "reach_of_mine.py").write_text("REACH = 3")
     source = "from reach_of_mine import *\nfrom graphattn.patterns import cross\np = cross(REACH)"
     assert load(source, "my file.py") == cross(3)
+
+
+def test_a_function_in_a_file_takes_arguments_and_needs_no_name(load):
+    source = """from graphattn.patterns import cross
+def twice(n):
+    return 2 * n
+def mine(half=1, *, border="clip"):
+    return cross(twice(half), border=border)
+"""
+    assert load(source, "my.py") == cross(2)
+    assert load(source, "my.py", ":mine(2, border='wrap')") == cross(4, border="wrap")
+    with pytest.raises(InputError, match="write numbers and quoted strings"):
+        load(source, "my.py", ":mine(border=wrap)")
 
 
 def test_names_and_calls():
