@@ -151,6 +151,12 @@ class Graph:
         Args:
             graph: A DGL graph with one edge type, bipartite or not.
             weight: The entry of `edata` that holds the weights, if it has that.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> made_by_dgl = ga.Graph.full(3).to_dgl()  # doctest: +SKIP
+            >>> ga.Graph.from_dgl(made_by_dgl).nodes  # doctest: +SKIP
+            3
         """
         return Graph(exchange.from_dgl(graph, weight))
 
@@ -202,6 +208,14 @@ class Graph:
 
         Values on edges follow this order, which a padding mask leaves alone. Only a graph that the
         whole batch shares has one edge list; see `sample`.
+
+        Returns:
+            Two tensors `(edges,)`: the source of each edge, and its target.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.full(2).edges()
+            (tensor([0, 1, 0, 1]), tensor([0, 0, 1, 1]))
         """
         sensor, update = self._form.edge_list(self._form.home)
         return sensor.clone(), update.clone()  # the originals are cached and shared
@@ -267,6 +281,12 @@ class Graph:
             mask: Boolean `(batch, nodes)`, True for real nodes. With two node sets it is that of
                 the update nodes, or None.
             sensor_mask: That of the sensors, where it is not `mask`.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.full(2).masked(torch.tensor([[True, False]])).sample().to_dense()
+            tensor([[1., 0.],
+                    [0., 0.]])
         """
         if mask is not None or sensor_mask is None:
             mask = lasting(check_mask(mask, (self.updates,)))
@@ -277,7 +297,18 @@ class Graph:
         return Graph(self._form.with_masks(mask, sensor_mask))
 
     def sample(self, index: int = 0, head: int = 0) -> Graph:
-        """The graph of one sample and head, which has an edge list and can be exported."""
+        """The graph of one sample and head, which has an edge list and can be exported.
+
+        Args:
+            index: The sample's place in the batch.
+            head: The head, from 0.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> q, k = torch.randn(2, 4, 3, 10, 8)  # each (batch, heads, nodes, head_dim)
+            >>> ga.KNN(5)(q, k, (10,)).sample(3, head=2).to_edge_index().shape
+            torch.Size([2, 50])
+        """
         if parts := self._form.parts:
             if head not in range(-len(parts), len(parts)):
                 raise InputError(f"the graph has {len(parts)} heads, so no head {head}")
@@ -285,23 +316,57 @@ class Graph:
         return Graph(of_one_sample(self._form, index, head))
 
     def to_dense(self) -> Tensor:
-        """The weights as `(…, update, sensor)`: 0 where there is no edge, 1 if it has no weight."""
+        """The adjacency matrix, with a row for each update node as in an attention mask.
+
+        Returns:
+            The weights `(…, updates, sensors)`: 0 where there is no edge, 1 if it has no weight.
+                The leading axes are `(batch, heads)` if the graph differs along them.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.from_edge_index(torch.tensor([[1], [0]]), 2).to_dense()
+            tensor([[0., 1.],
+                    [0., 0.]])
+        """
         exists, weights = self._form.matrices(self._form.home)
         return exists.float() if weights is None else torch.where(exists, weights, 0)
 
     def to_edge_index(self) -> Tensor:
-        """`edges()` as one `(2, edges)` tensor, sources first, as PyTorch Geometric takes it."""
+        """`edges()` as one tensor, as PyTorch Geometric takes it.
+
+        Returns:
+            Integers `(2, edges)`. Row 0 is the source (the sensor) and row 1 the target.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.full((2, 1)).to_edge_index()
+            tensor([[0, 1],
+                    [0, 0]])
+        """
         return torch.stack(self.edges())
 
     def to_networkx(self) -> Any:
         """A `networkx.DiGraph`, with any weights under `"weight"`.
 
         With two node sets, the update nodes are numbered after the sensors.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> list(ga.Graph.full((2, 1)).to_networkx().edges)
+            [(0, 2), (1, 2)]
         """
         return exchange.to_networkx(self._form)
 
     def to_dgl(self) -> Any:
-        """A DGL graph, bipartite for two node sets, with any weights in `edata["weight"]`."""
+        """A DGL graph, bipartite for two node sets, with any weights in `edata["weight"]`.
+
+        Its source nodes are the sensors. It needs DGL.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.full(3).to_dgl().num_edges()  # doctest: +SKIP
+            9
+        """
         return exchange.to_dgl(self._form)
 
     def __repr__(self) -> str:

@@ -166,6 +166,13 @@ class GraphAttention(nn.Module):
 
         Returns:
             A tensor shaped as `x` with `out_dim` last, and the weighted graph if it was asked for.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> layer = ga.GraphAttention(32, heads=2, graph="cross")
+            >>> y, attention = layer(torch.randn(1, 5, 9, 32), return_weights=True)
+            >>> attention.to_dense().shape
+            torch.Size([1, 2, 45, 45])
         """
         finished = (
             self.builder.graph if graph is None and isinstance(self.builder, Fixed) else graph

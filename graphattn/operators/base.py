@@ -11,6 +11,10 @@ class Operator(nn.Module):
     The layer's back end, padding mask, dropout and edge features reach every one of those calls,
     on whatever graph, so an operator does not handle them. It declares the rest as attributes.
 
+    Args:
+        heads: The number of heads.
+        head_dim: The width of each.
+
     Attributes:
         reads_qk: Set it to False if the operator ignores `q` and `k`; the layer then makes no
             projections for them unless its builder needs some.
@@ -43,7 +47,14 @@ class Operator(nn.Module):
         self.heads, self.head_dim = heads, head_dim
 
     def forward(self, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """What each update node receives. All tensors are `(batch, heads, nodes, head_dim)`."""
+        """What each update node receives, `(batch, heads, updates, head_dim)`.
+
+        Args:
+            graph: The graph of this call.
+            q: The queries, `(batch, heads, updates, head_dim)`.
+            k: The keys, `(batch, heads, sensors, head_dim)`.
+            v: The values, shaped as `k`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward(graph, q, k, v)")
 
 
