@@ -1,8 +1,9 @@
 site_name: graphattn
-site_description: Attention as a graph. Write a pattern in five lines, see it, train it.
+site_description: Fast sparse attention for PyTorch, on any pattern or graph.
 
 nav:
   - Start: index.md
+  - Glossary: glossary.md
   - Patterns and graphs:
       - Attention is a graph: concepts.md
       - Define your own kernel: kernels.md
@@ -41,7 +42,12 @@ theme:
   font: false  # web fonts would need a network
   icon:
     logo: material/graph-outline
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - search.highlight
+    - toc.integrate  # leaves room for 100 columns of code
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -55,18 +61,22 @@ theme:
       toggle: {icon: material/weather-sunny, name: Switch to light mode}
 
 extra_css: [style.css]
+extra_javascript: [scrolling.js, search.js]
 extra:
   polyfills: [assets/iframe-worker.js]  # from hooks/offline.py; else the theme links to a CDN
 
 hooks:
+  - docs/hooks/copying.py
   - docs/hooks/equations.py
   - docs/hooks/offline.py
   - docs/hooks/pictures.py
   - docs/hooks/reference.py
+  - docs/hooks/search.py
   - docs/hooks/wrapping.py
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-,;:!=|/\[\]()"''`]+|\.(?!\w)|&\w+;'  # ga.TopK stays one word
   - offline
   - mkdocstrings:
       handlers:
@@ -92,7 +102,7 @@ markdown_extensions:
   - attr_list
   - pymdownx.arithmatex: {generic: true}
   - pymdownx.details
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - tables
   - toc: {permalink: true, toc_depth: 3}

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib.util
+import inspect
 import re
 import runpy
 import shlex
@@ -16,6 +17,7 @@ import typer.main
 from samples import write_npz
 
 import graphattn as ga
+import graphattn.patterns
 from graphattn.cli.app import build_app
 from graphattn.graphs.builders import BUILDERS
 from graphattn.operators import OPERATORS
@@ -29,6 +31,7 @@ BLOCK = re.compile(
     r'(?: title="(?P<title>[^"]+)")?[^\n]*\n(?P<code>(?s:.*?))^(?P=indent)```',
     re.MULTILINE,
 )
+COPYING = runpy.run_path(ROOT / "docs/hooks/copying.py")
 
 
 def blocks(page, *languages):
@@ -50,6 +53,17 @@ def modules_with_examples():
     )
 
 
+def public_entries():
+    """The functions, classes and methods of the API page."""
+    for package in (ga, graphattn.patterns):
+        for value in (getattr(package, name) for name in package.__all__):
+            yield value
+            if inspect.isclass(value):
+                names = re.findall(r"^    def ([a-z]\w*)", inspect.getsource(value), re.MULTILINE)
+                methods = [getattr(value, name) for name in names]
+                yield from (method for method in methods if callable(method) and method.__doc__)
+
+
 def skip_without_extras(code):
     for extra in re.findall(r"(?:import|from) (?:graphattn\.)?(timm|transformers|onnx\w*)", code):
         pytest.importorskip(extra)
@@ -69,7 +83,8 @@ def clean_slate(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_in_pages(page):
-    namespace = {"__name__": "__main__"}
+    """Each block runs as the site copies it, given only what the site says that it needs."""
+    above = {}
     for block in blocks(page, "python"):
         code = textwrap.dedent(block["code"])
         padding = "\n" * block.string.count("\n", 0, block.start("code"))  # for true line numbers
@@ -78,16 +93,39 @@ def test_python_in_pages(page):
             Path(block["title"]).write_text(code, encoding="utf-8")
         if not block["skip"]:
             skip_without_extras(code)
+            imports, needed = COPYING["lacks"](code, above)
+            namespace = {"__name__": "__main__"} | {name: above[name] for name in needed}
+            exec("\n".join(imports), namespace)
             exec(compiled, namespace)
+            above |= namespace
 
 
 @pytest.mark.parametrize("name", modules_with_examples())
 def test_docstrings(name):
+    """The examples of public names see only the imports that the site adds to them."""
     skip_without_extras(Path(importlib.util.find_spec(name).origin).read_text(encoding="utf-8"))
-    module = importlib.import_module(name)
+    public = {entry.__qualname__ for entry in public_entries()}
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    results = doctest.testmod(module, extraglobs={"torch": torch}, optionflags=flags, verbose=False)
-    assert results.failed == 0
+    runner = doctest.DocTestRunner(verbose=False, optionflags=flags)
+    for test in doctest.DocTestFinder().find(importlib.import_module(name)):
+        if test.name.removeprefix(f"{name}.") in public:
+            test.globs = {"__name__": "__main__"}
+        code = "".join(example.source for example in test.examples)
+        exec("\n".join(COPYING["lacks"](code, ())[0]), test.globs)
+        assert runner.run(test).failed == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "imports", "needed"),
+    [
+        ("import torch\nx = torch.ones(1)\ny = x", [], []),
+        ("x = layer(x)", [], ["layer", "x"]),
+        ("def f(x):\n    return [k for k in ga.KNN(x)]", ["import graphattn as ga"], []),
+        ("Kernel(cross, disc)", ["from graphattn.patterns import Kernel, disc"], ["cross"]),
+    ],
+)
+def test_what_a_block_lacks(code, imports, needed):
+    assert COPYING["lacks"](code, {"x", "k", "layer", "cross", "ga"}) == (imports, needed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

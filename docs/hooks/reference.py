@@ -1,5 +1,6 @@
 """Fills in each `<!-- generated: WHAT -->` line of a page from the code itself."""
 
+import ast
 import contextlib
 import html
 import inspect
@@ -7,6 +8,8 @@ import io
 import os
 import re
 import shlex
+import typing
+from pathlib import Path
 from unittest import mock
 
 import typer.main
@@ -58,7 +61,8 @@ def commands():
         sections.append(f"## {name}\n\n```text\n{' '.join(['graphattn', name, *usage])}\n```")
         sections.append(_as_markdown(command.help))
         if shown:
-            rows = [f"| `{_spelling(p)}` | {_meaning(p)} |" for p in shown]
+            hints = typing.get_type_hints(command.callback)
+            rows = [f"| {_entry(name, p, hints[p.name])} | {_meaning(p)} |" for p in shown]
             sections.append("\n".join(["| Argument or option | Meaning |", "|---|---|", *rows]))
     return "\n\n".join(sections)
 
@@ -66,7 +70,19 @@ def commands():
 def _spelling(parameter):
     if parameter.param_type_name == "argument":
         return parameter.metavar or parameter.name.upper() + "..." * (parameter.nargs != 1)
-    return "`, `".join([*parameter.opts, *parameter.secondary_opts])
+    return ", ".join([*parameter.opts, *parameter.secondary_opts])
+
+
+def _entry(command, parameter, hint):
+    """A parameter with its type. An option gets an anchor, and so an entry in the search."""
+    anchor = f"{{#{command}{parameter.opts[0]}}}" * (parameter.param_type_name == "option")
+    return f"`{_spelling(parameter)}`{anchor}<br><small>{_kind(hint)}</small>"
+
+
+def _kind(hint):
+    if inside := [each for each in typing.get_args(hint) if each is not type(None)]:
+        return _kind(inside[0]) + ", repeatable" * (typing.get_origin(hint) is list)
+    return {bool: "switch", int: "integer", float: "number", str: "text", Path: "path"}[hint]
 
 
 def _meaning(parameter):
@@ -93,7 +109,7 @@ def gallery():
             f"## {name}",
             inspect.getdoc(make).partition("\n\n")[0],
             f"![The kernel and the tiling of {name}](pictures/{name}.svg)",
-            f"```python\n{source_to_copy(make)}```",
+            f'```python title="{name}.py"\n{source_to_copy(make)}```',
             '??? note "Report"\n\n    ```text\n    '
             + str(pattern.report(grid)).replace("\n", "\n    ")
             + "\n    ```",
@@ -107,9 +123,11 @@ def source_to_copy(make):
     source = re.sub(r'check_count\("\w+", (\w+)(, \d+)?\)', r"\1", source)
     source = re.sub(r": (int \| None|int|Border) = ", "=", source).replace(" -> Pattern", "")
     source = source.replace("InputError", "ValueError")
-    public = {name: getattr(graphattn.patterns, name) for name in graphattn.patterns.__all__}
-    exec(source, public)
-    assert public[make.__name__]() == make(), source
+    names = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+    used = [name for name in graphattn.patterns.__all__ if name in names]
+    source = f"from graphattn.patterns import {', '.join(used)}\n\n\n{source}"
+    exec(source, defined := {})
+    assert defined[make.__name__]() == make(), source
     return source
 
 
