@@ -144,7 +144,7 @@ def disc(radius: int = 3, *, border: Border = "clip") -> Pattern:
 def causal(length: int = 16, *, border: Border = "clip") -> Pattern:
     """A 1-D window: each step of a sequence hears itself and the `length − 1` steps before it.
 
-    `border` can only be `"clip"`: sliding or wrapping would let the first steps hear later ones.
+    `border` cannot be `"slide"` or `"wrap"`, which would let the first steps hear later ones.
 
     Examples:
         >>> print(causal(4))
@@ -152,7 +152,7 @@ def causal(length: int = 16, *, border: Border = "clip") -> Pattern:
     """
     past = Shape(range(1 - check_count("length", length), 1))
     pattern = Pattern(Kernel(Shape([0]), past), border=border)
-    if pattern.border != ("clip",) and length > 1:
+    if pattern.border[0] in ("slide", "wrap") and length > 1:
         raise InputError(
             f"causal needs border='clip': with {border!r} the first steps would hear the future"
         )
@@ -180,10 +180,36 @@ def dilated_neighbourhood(size: int = 7, dilation: int = 2, *, border: Border = 
     return neighbourhood(size, dilation, border=border)
 
 
+def neighbourhood_1d(
+    size: int = 7, dilation: int = 1, stride: int = 1, *, border: Border = "slide"
+) -> Pattern:
+    """One axis of a neighbourhood, to multiply with others: `stride` cells share each window.
+
+    With `border="causal"` a window ends at the last of those cells, and none hears a later one.
+
+    Examples:
+        >>> print(neighbourhood_1d(4, stride=2))
+        s U U s
+        >>> neighbourhood_1d(7) * neighbourhood_1d(7) == neighbourhood(7)
+        True
+    """
+    if check_count("stride", stride) > check_count("size", size):
+        raise InputError(f"the stride must be at most the size, {size}, got {stride}")
+    group, sensor = Shape.box(stride).spread(dilation), Shape.box(size).spread(dilation)
+    updates = [group]
+    if border in ("causal", ("causal",), ["causal"]):
+        updates = [Shape([cell]) for cell in group]
+        sensor = sensor.shift(group.cells[-1][0] - sensor.cells[-1][0])
+    if stride == 1:
+        return Pattern(Kernel(group, sensor), border=border)
+    kernels = [Kernel(u, sensor).shift(phase) for u in updates for phase in range(dilation)]
+    return Pattern(*kernels, offset=0, border=border)
+
+
 GALLERY: dict[str, Callable[..., Pattern]] = {
     make.__name__: make
     for make in (
         *(octagon, square, window, shifted_window, halo, neighbourhood, dilated_neighbourhood),
-        *(cross, hexagon, disc, causal, video),
+        *(cross, hexagon, disc, causal, video, neighbourhood_1d),
     )
 }

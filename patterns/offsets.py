@@ -5,6 +5,7 @@ import numpy as np
 from graphattn.patterns.art import Cell
 from graphattn.patterns.kernel import Kernel
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_limit
+from graphattn.patterns.pattern import SLIDING
 from graphattn.patterns.shape import Ints, coordinates
 from graphattn.patterns.tiling import sensor_steps, slide
 
@@ -32,7 +33,7 @@ def _span(kernel: Kernel, border: tuple[str, ...]) -> tuple[Ints, Ints, Ints]:
     update, sensor = coordinates(kernel.update), coordinates(kernel.sensor)
     low, high = sensor.min(0) - update.max(0), sensor.max(0) - update.min(0)
     far = 2**40
-    for axis in (axis for axis, name in enumerate(border) if name == "slide"):
+    for axis in (axis for axis, name in enumerate(border) if name in SLIDING):
         # The tiles that slide furthest have just one row of update cells on the grid.
         extremes = np.array([-update[:, axis].max(), -update[:, axis].min()])
         for size in (far, 1):

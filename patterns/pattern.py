@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +22,8 @@ from graphattn.patterns.shape import Shape, as_cell, coordinates
 if TYPE_CHECKING:
     from graphattn.patterns.report import Report
 
-BORDERS = ("clip", "slide", "wrap")
+BORDERS = ("clip", "slide", "wrap", "causal")
+SLIDING = ("slide", "causal")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -28,6 +31,7 @@ class Pattern:
     """Kernels repeated on a lattice, so that every cell of any grid is updated exactly once.
 
     A pattern is a value: it compares, hashes, prints as its art, and converts to plain data.
+    `a * b` has the axes of `a`, then those of `b`: a cell hears those that both patterns allow.
 
     Args:
         *kernels: One kernel or several, in one frame. Their update cells together must tile.
@@ -36,7 +40,8 @@ class Pattern:
         offset: Where on the grid the bounding box of the update cells starts. When left out, each
             grid gets the position that needs the fewest kernels.
         border: `"clip"` drops the sensors outside the grid, `"slide"` moves the sensor shape
-            inward, and `"wrap"` joins opposite sides. One for all axes, or one for each.
+            inward, and `"wrap"` joins opposite sides. `"causal"` slides, then drops the sensors
+            that lie after the update cell. One for all axes, or one for each.
 
     Raises:
         ValueError: If the update cells cannot tile; the message draws the gap or overlap.
@@ -78,7 +83,7 @@ class Pattern:
         object.__setattr__(self, "kernels", tuple(kernel.shift(*-corner) for kernel in kernels))
         object.__setattr__(self, "lattice", steps)
         object.__setattr__(self, "offset", offset)
-        object.__setattr__(self, "border", _borders(border, ndim))
+        object.__setattr__(self, "border", _borders(border, kernels, ndim))
         object.__setattr__(self, "_json", json.dumps(self.to_dict()))
 
     @classmethod
@@ -143,6 +148,26 @@ class Pattern:
                 f"({type(error).__name__}: {error})"
             ) from None
 
+    def __mul__(self, other: Pattern) -> Pattern:
+        if not isinstance(other, Pattern):
+            return NotImplemented
+        if (ndim := self.ndim + other.ndim) > 3:
+            raise InputError(f"a product of patterns has at most 3 axes, got {ndim}")
+        updated = [sum(len(kernel.update) for kernel in side.kernels) for side in (self, other)]
+        check_limit("the number of update cells in a pattern", math.prod(updated), MAX_UPDATE_CELLS)
+        kernels = [
+            Kernel(_product(a.update, b.update), _product(a.sensor, b.sensor))
+            for a, b in itertools.product(self.kernels, other.kernels)
+        ]
+        before, after = (0,) * self.ndim, (0,) * other.ndim
+        placed = self.offset is not None or other.offset is not None
+        return Pattern(
+            *kernels,
+            lattice=[*(s + after for s in self.lattice), *(before + s for s in other.lattice)],
+            offset=(self.offset or before) + (other.offset or after) if placed else None,
+            border=self.border + other.border,
+        )
+
     def __str__(self) -> str:
         return draw_kernels(self.kernels)
 
@@ -165,6 +190,10 @@ def _lists(cells: Iterable[Cell]) -> list[list[int]]:
     return [list(cell) for cell in cells]
 
 
+def _product(first: Shape, second: Shape) -> Shape:
+    return Shape(a + b for a, b in itertools.product(first, second))
+
+
 def _update_cells(kernels: Sequence[Kernel]) -> list[Cell]:
     if not kernels or not all(isinstance(kernel, Kernel) for kernel in kernels):
         given = ", ".join(type(kernel).__name__ for kernel in kernels) or "nothing"
@@ -183,10 +212,16 @@ def _update_cells(kernels: Sequence[Kernel]) -> list[Cell]:
     return list(times)
 
 
-def _borders(border: str | Sequence[str], ndim: int) -> tuple[str, ...]:
+def _borders(border: str | Sequence[str], kernels: Sequence[Kernel], ndim: int) -> tuple[str, ...]:
     borders = tuple(border) if isinstance(border, list | tuple) else (str(border),) * ndim
     if len(borders) != ndim:
         raise InputError(f"give one border, or one for each of the {ndim} axes, got {border!r}")
-    for name in borders:
+    for axis, name in enumerate(borders):
         check_choice("border", name, BORDERS)
+        thickest = max(len({cell[axis] for cell in kernel.update}) for kernel in kernels)
+        if name == "causal" and thickest > 1:
+            raise InputError(
+                f"a causal border needs update shapes one cell thick on its axis, got {thickest} "
+                f"on axis {axis}: the cells of a kernel all hear the same sensors"
+            )
     return borders

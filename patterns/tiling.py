@@ -1,6 +1,7 @@
 """Laying a pattern on a grid: which cells each copy of each kernel updates and senses."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from graphattn.patterns import lattice as lattices
 from graphattn.patterns.art import Cell
 from graphattn.patterns.kernel import Kernel
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_grid, check_limit
-from graphattn.patterns.pattern import Pattern
+from graphattn.patterns.pattern import SLIDING, Pattern
 from graphattn.patterns.shape import Ints, coordinates
 
 ABSENT = -1
@@ -98,7 +99,18 @@ def _anchor_ranges(pattern: Pattern, grid: Cell) -> list[Ints]:
     ]
 
 
-def _inside(cells: Ints, anchors: list[Ints], pattern: Pattern, grid: Cell) -> Ints:
+def _sensed_sizes(
+    kernel: Kernel, anchors: Iterable[Ints], pattern: Pattern, grid: Cell
+) -> list[int | Ints]:
+    """On each axis, where the grid ends for the sensors of a kernel at `anchors`."""
+    axes = zip(anchors, kernel.update.cells[0], grid, pattern.border, strict=True)
+    return [
+        np.minimum(at + cell + 1, size) if border == "causal" else size
+        for at, cell, size, border in axes
+    ]
+
+
+def _inside(cells: Ints, anchors: list[Ints], pattern: Pattern, grid: Sequence[int | Ints]) -> Ints:
     """How many of `cells` lie on the grid at every anchor, by running sums along each axis."""
     corner = cells.min(0)
     counts = np.zeros(cells.max(0) - corner + 1, dtype=np.int64)
@@ -121,46 +133,51 @@ def _best_class(
     tiles, edges = np.zeros_like(classes), np.zeros_like(classes)
     for kernel, count in zip(pattern.kernels, updated, strict=True):
         slid = [
-            span + slide(kernel, axis, span, grid[axis]) * (pattern.border[axis] == "slide")
+            span + slide(kernel, axis, span, grid[axis]) * (pattern.border[axis] in SLIDING)
             for axis, span in enumerate(anchors)
         ]
         tiles += count > 0
         sensor = coordinates(kernel.sensor)
         sensor = np.delete(sensor, _repeated(sensor, pattern, grid), axis=0)
-        edges += count * _inside(sensor, slid, pattern, grid)
+        edges += count * _inside(
+            sensor, slid, pattern, _sensed_sizes(kernel, anchors, pattern, grid)
+        )
     per_class = [np.bincount(classes.ravel(), total.ravel()) for total in (-edges, tiles)]
     return int(np.lexsort(per_class)[0])
 
 
 def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, update_grid: Cell, grid: Cell) -> Tiles:
     update = coordinates(kernel.update)
-    updates = _numbers(update, anchors, pattern, update_grid)
+    updates = _numbers(update, anchors, pattern, update_grid, update_grid)
     centre = (update.min(0) + update.max(0)) // 2
     anchors = (2 * (anchors + centre) + 1) * np.array(grid) // (2 * np.array(update_grid)) - centre
     slides, variant = np.zeros((1, pattern.ndim), np.int64), np.zeros(len(anchors), np.int64)
-    if "slide" in pattern.border and len(anchors):
+    if set(SLIDING) & set(pattern.border) and len(anchors):
         moves = np.zeros_like(anchors)
         for axis, size in enumerate(grid):
-            if pattern.border[axis] == "slide":
+            if pattern.border[axis] in SLIDING:
                 moves[:, axis] = slide(kernel, axis, anchors[:, axis], size)
         codes = np.ravel_multi_index((moves - moves.min(0)).T, np.ptp(moves, axis=0) + 1)
         _, first, variant = np.unique(codes, return_index=True, return_inverse=True)
         slides = moves[first]
     sensor = coordinates(kernel.sensor)
-    sensors = _numbers(sensor, anchors + slides[variant], pattern, grid)
+    ends = _sensed_sizes(kernel, anchors.T, pattern, grid)
+    sensors = _numbers(sensor, anchors + slides[variant], pattern, grid, ends)
     sensors[:, _repeated(sensor, pattern, grid)] = ABSENT
     return Tiles(updates, sensors, slides, variant)
 
 
-def _numbers(cells: Ints, anchors: Ints, pattern: Pattern, grid: Cell) -> Ints:
-    """The row-major number of each cell of each copy."""
+def _numbers(
+    cells: Ints, anchors: Ints, pattern: Pattern, grid: Cell, ends: Sequence[int | Ints]
+) -> Ints:
+    """The row-major number of each cell of each copy. From `ends` on, cells are absent."""
     numbers = np.zeros((len(anchors), len(cells)), dtype=np.int64)
     outside = np.zeros(numbers.shape, dtype=bool)
     for axis, size in enumerate(grid):
         index = anchors[:, axis, None] + cells[:, axis]
         if pattern.border[axis] == "wrap":
             index %= size
-        outside |= (index < 0) | (index >= size)
+        outside |= (index < 0) | (index >= np.reshape(ends[axis], (-1, 1)))
         numbers *= size
         numbers += index
     numbers[outside] = ABSENT

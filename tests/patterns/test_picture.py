@@ -18,8 +18,10 @@ def art(panel):
     return "\n".join(" ".join(mark or "." for mark in row) for row in panel.marks.tolist())
 
 
-@pytest.mark.parametrize("border", ["clip", "wrap"])
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize(
+    ("name", "border"),
+    [(n, b) for n in GALLERY for b in ("clip", "wrap") if n != "causal" or b == "clip"],
+)
 def test_the_marked_cells_are_those_that_hear_and_are_heard(name, border):
     pattern = GALLERY[name](border=border)
     assert "\n\n".join(map(art, kernel_panels(pattern))) == str(pattern)

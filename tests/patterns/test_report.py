@@ -35,8 +35,10 @@ def check_against_the_real_graph(pattern, grid):
     return report
 
 
-@pytest.mark.parametrize("border", ["clip", "slide", "wrap"])
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize(
+    ("name", "border"),
+    [(n, b) for n in GALLERY for b in ("clip", "slide", "wrap") if n != "causal" or b == "clip"],
+)
 def test_gallery_reports_are_exact(name, border):
     pattern = GALLERY[name](border=border)
     check_against_the_real_graph(pattern, fitting_grid(pattern, GRIDS[pattern.ndim]))
