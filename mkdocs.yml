@@ -10,6 +10,7 @@ nav:
       - Your own graph or score: graphs.md
       - Gallery: gallery.md
       - See a learned graph: explain.md
+      - Coming from NATTEN: natten.md
   - Training:
       - Train a model: training.md
       - Your own data: data.md

@@ -13,6 +13,7 @@ import pytest
 import typer.main
 
 import graphattn
+import graphattn.natten.legacy
 import graphattn.patterns
 from graphattn.cli.app import build_app
 from graphattn.data.augment import Augment
@@ -30,7 +31,7 @@ def call(path, function):
 
 
 def python_names():
-    for package in (graphattn, graphattn.patterns):
+    for package in (graphattn, graphattn.patterns, graphattn.natten, graphattn.natten.legacy):
         for name in package.__all__:
             path, value = f"{package.__name__}.{name}", getattr(package, name)
             yield path if value is graphattn.Graph else call(path, value)

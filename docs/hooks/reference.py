@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import html
+import importlib
 import inspect
 import io
 import os
@@ -31,7 +32,7 @@ def on_page_markdown(markdown, **_):
 
 def api(package):
     """The public names of a package: classes first."""
-    module = {"graphattn": graphattn, "graphattn.patterns": graphattn.patterns}[package]
+    module = importlib.import_module(package)
     named = {f"{package}.{name}": getattr(module, name) for name in module.__all__}
     if module is graphattn.patterns:
         named["graphattn.patterns.report.Report"] = Report
