@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ class Nearest(Form):
     dilation: int = 1
     self_loops: bool = False
     """Whether a node that is not among its own picks hears itself too."""
-    plans: Plans | None = None
-    """Where a graph that several layers use keeps its search."""
+    plans: Plans
+    """Where it keeps its search, for an operator's further calls and for other layers."""
 
     @property
     def home(self) -> torch.device:
@@ -37,6 +37,11 @@ class Nearest(Form):
     def batch_tensors(self) -> dict[str, Tensor]:
         return super().batch_tensors() | {"the graph": self.update_points[:, None]}
 
+    def with_masks(self, update_mask: Tensor | None, sensor_mask: Tensor | None) -> Self:
+        form = super().with_masks(update_mask, sensor_mask)
+        same = form.sensor_mask is self.sensor_mask
+        return form if same else dataclasses.replace(form, plans=Plans())
+
     def with_self_loops(self) -> Form:
         return dataclasses.replace(self, self_loops=True)
 
@@ -44,8 +49,7 @@ class Nearest(Form):
         return self.evaluated().matrices(device)
 
     def evaluated(self) -> Chosen:
-        kept = self.plans if self.sensor_mask is None else None
-        heard = self._search() if kept is None else kept.get("search", self._search)
+        heard = self.plans.get("search", self._search)
         leaders = self.global_tokens
         node = torch.arange(self.updates, device=self.home)
         own = node[leaders:, None]

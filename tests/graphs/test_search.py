@@ -45,3 +45,15 @@ def test_it_never_holds_all_pairs():
     points, v = torch.rand(1, nodes, 3), torch.randn(1, 1, nodes, 4)
     peak = peak_memory(lambda: ga.weighted_sum(ga.Graph.from_points(points, 4), v), "cpu")
     assert peak < nodes**2
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_layer_searches_once_and_another_mask_searches_anew(monkeypatch, masked):
+    searches, run = [], search.Search.run
+    monkeypatch.setattr(search.Search, "run", lambda *args: searches.append(1) or run(*args))
+    x, mask = torch.randn(2, 20, 8), torch.rand(2, 20) < 0.7
+    ga.GraphAttention(8, 2, "knn", "gcn", backend="torch")(x, mask=mask if masked else None)
+    assert len(searches) == 1
+    graph = ga.Graph.from_points(x, 3)
+    for real in (mask, ~mask):
+        assert torch.equal(graph.masked(real).to_dense().sum(-1)[:, 0], 3.0 * real)

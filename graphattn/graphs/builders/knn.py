@@ -11,6 +11,7 @@ from graphattn.forms.nearest import Nearest
 from graphattn.forms.picking import check_amount
 from graphattn.graphs.builders.arguments import check_scores
 from graphattn.graphs.graph import Graph
+from graphattn.tensors.caching import Plans
 from graphattn.tensors.heads import with_heads
 from graphattn.tensors.precision import widened
 
@@ -57,6 +58,7 @@ class KNN(nn.Module):
             amount=self.k,
             euclidean=False,
             dilation=self.dilation,
+            plans=Plans(),
         )
         return Graph(form)
 
