@@ -58,5 +58,7 @@ def run(
         for row in rows
     ]
     show_table(("", "seconds", "speed", "patches", "worst image", "class token"), table, "<>>>>>")
-    show("\nThe last three columns are cosines with the original's features. Times are for the")
-    show("first image, end to end, with the same linear layers in every row.")
+    show(
+        "\nThe last three columns are cosines with the original's features. Seconds are the median"
+    )
+    show("and the interquartile range, end to end, with the same linear layers in every row.")

@@ -81,11 +81,10 @@ def _routed(call: Call) -> Tensor:
     assert isinstance(call.form, Routes)
     alpha, heard = routed_coefficients(call)
     if (dropout := call.dropout) is not None:
-        of_group = routed.group_keys(dropout, call.form.members.shape[2])[
-            call.form.group_of_sensor()
-        ]
+        keys, (seat, group) = routed.seat_keys(call.form, dropout), _places(call.form)
+        own, of_group = keys[seat], keys[group - call.form.members.shape[2]]
         picked = call.form.matrices(call.v.device).exists
-        keys = torch.where(picked, dropout.sensor_keys, of_group[:, :, None])
+        keys = torch.where(picked, own[:, :, None], of_group[:, :, None])
         alpha = dropout.applied(alpha, dropout.update_keys[..., None], keys)
     return mix(alpha, call.v, heard)
 
@@ -95,12 +94,18 @@ def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
     form, score = call.form, call.score
     assert isinstance(form, Routes)
     assert isinstance(score, Dot)
-    means = routed.group_means(score.k, form.members, form.sensor_mask, form.group_sizes())
-    group = form.group_of_sensor()[..., None].expand_as(score.k)
+    means = routed.group_means(score.k, form.members, form.sensor_mask)
+    group = _places(form)[1][..., None].expand_as(score.k)
     by_mean = _dot(score._replace(k=means.gather(2, group)), form, None)
     picked = form.matrices(call.v.device).exists
     heard = form.without_padding(torch.ones_like(picked))
     return masked_softmax(torch.where(picked, _dot(score, form, None), by_mean), heard), heard
+
+
+def _places(form: Routes) -> tuple[Tensor, Tensor]:
+    """Each sensor's place among the seats, and its group."""
+    seat = form.seats()[..., : form.sensors].argsort(dim=-1)
+    return seat, (seat - form.global_tokens).clamp(min=0) // form.members.shape[3]
 
 
 def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:

@@ -1,6 +1,5 @@
 """A call on a routed graph, as one on chosen tiles whose last sensors are the groups' means."""
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -8,12 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.call import Call, Dot, Dropout, ungrouped
-from graphattn.forms.grouped import gather
+from graphattn.forms.grouped import gather, present
 from graphattn.forms.routed import Routes
 from graphattn.tensors.precision import wide
 
 TAME = 1e15
 """For the choice, a larger feature counts as 0, as does one that is not finite."""
+
+SAMPLE = 64
+"""A part's principal direction is taken from about so many of its keys."""
+GOLDEN, TURN = 40_503, 2**16
+"""Those are the ones with the lowest `number·GOLDEN % TURN`, which lie evenly over the grid."""
 
 _SCRAMBLE = -1_640_531_535  # an odd number near 2³²/φ
 
@@ -36,32 +40,43 @@ def as_tiles(call: Call) -> Call:
     form = call.form
     assert isinstance(form, Routes)
     if call.score.kind != "dot":
-        return call._replace(form=form.as_tiles(with_means=False))
-    call, sizes = ungrouped(call), form.group_sizes()
+        return call._replace(form=form.picked_edges())
+    call, dropout = ungrouped(call), call.dropout
     assert isinstance(call.score, Dot)
-    k, v = (
-        torch.cat([x, group_means(x, form.members, form.sensor_mask, sizes).to(x.dtype)], dim=2)
-        for x in (call.score.k, call.v)
-    )
-    groups, mask, dropout = sizes.shape[2], form.sensor_mask, call.dropout
-    tiles = dataclasses.replace(
-        form.as_tiles(with_means=True),
-        sensors=form.sensors + groups,
-        sensor_mask=None if mask is None else F.pad(mask, (0, groups), value=True),
-        sensor_bias=F.pad(sizes.to(wide(v.dtype)).log(), (form.sensors, 0)),  # −∞ if all is padding
-    )
+    k, v = (_seated(form, x) for x in (call.score.k, call.v))
     if dropout is not None:
-        keys = torch.cat([dropout.sensor_keys, group_keys(dropout, groups)])
-        dropout = dropout._replace(sensor_keys=keys)
+        dropout = dropout._replace(sensor_keys=seat_keys(form, dropout))
+    tiles = form.by_group(wide(v.dtype))
     return call._replace(form=tiles, score=call.score._replace(k=k), v=v, dropout=dropout)
 
 
-def group_means(x: Tensor, members: Tensor, mask: Tensor | None, sizes: Tensor) -> Tensor:
+def group_means(x: Tensor, members: Tensor, mask: Tensor | None) -> Tensor:
     """From `(batch, heads, sensors, dim)` to the mean of each group's real sensors."""
     x = x if mask is None else torch.where(mask[:, None, :, None], x, 0)
-    return gather(x, members).sum(3, dtype=wide(x.dtype)) / sizes.clamp(min=1)[..., None]
+    return gather(x, members).sum(3) / present(members, mask).sum(3, keepdim=True).clamp(min=1)
 
 
-def group_keys(dropout: Dropout, groups: int) -> Tensor:
-    """The keys by which dropout drops a group's mean whole."""
-    return dropout.sensor_keys[:groups] * _SCRAMBLE
+def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
+    """Dropout's keys for the sensors of `form.by_group`. So a group's mean is dropped whole."""
+    groups, size = form.members.shape[2:]
+    spare = form.global_tokens + groups * size - form.sensors
+    keys = dropout.sensor_keys
+    return torch.cat([keys, keys[:spare], keys[:groups] * _SCRAMBLE])
+
+
+def _seated(form: Routes, x: Tensor) -> Tensor:
+    """The rows of `x` group by group, which a kernel reads faster, and then the groups' means."""
+    (batch, heads, sensors, dim), (groups, size) = x.shape, form.members.shape[2:]
+    x = x if form.sensor_mask is None else torch.where(form.sensor_mask[:, None, :, None], x, 0)
+    # One copy, from the layout that a layer's features have in memory.
+    seats = F.pad(form.seats(), (0, groups)).clamp(min=0)
+    sample, head = (torch.arange(count, device=x.device) for count in (batch, heads))
+    rows = (sample[:, None, None] * sensors + seats) * heads + head[:, None]
+    out = x.transpose(1, 2).flatten(0, 2).index_select(0, rows.flatten()).view(*rows.shape, dim)
+    end = form.global_tokens + groups * size
+    out[:, :, sensors:end] = 0
+    sums = torch.unflatten(out[:, :, form.global_tokens : end], 2, (groups, size)).sum(
+        3, dtype=wide(x.dtype)
+    )
+    out[:, :, end:] = sums / form.group_sizes().clamp(min=1)[..., None]
+    return out

@@ -41,8 +41,12 @@ def interleaved(
             _wait(device)
             times[name].append(time.perf_counter() - start)
         done += 1
-    quartiles = {name: statistics.quantiles(t, method="inclusive") for name, t in times.items()}
-    return {name: Timing(middle, high - low) for name, (low, middle, high) in quartiles.items()}
+    return {name: summary(own) for name, own in times.items()}
+
+
+def summary(seconds: list[float]) -> Timing:
+    low, middle, high = statistics.quantiles(seconds, method="inclusive")
+    return Timing(middle, high - low)
 
 
 def peak_memory(work: Work, device: torch.device | str) -> int:

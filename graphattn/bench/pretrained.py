@@ -1,7 +1,7 @@
 """What routed attention gains and costs on a pretrained ViT, for a user's own images."""
 
-import functools
 import inspect
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,13 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphattn.bench.measure import Timing, interleaved
+from graphattn.bench.measure import Timing, summary
 from graphattn.errors import InputError, by
 from graphattn.graphs.builders.routed import Routed, exact_count
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.interop.convert import convert, patch_projection
 from graphattn.layers.linear import quickly
 from graphattn.models import baseline, huggingface
+
+LEAST_ROUNDS = 3
 
 
 class Features(NamedTuple):
@@ -63,7 +65,7 @@ class ViT:
     def features(self, net: Any, image: Tensor) -> Features:
         """Every `net` gets the faster linear layers, so that only the attention differs."""
         rows, columns = self.grid(image.shape[2:])
-        tokens = quickly(_last_tokens(net), image)[0].float()
+        tokens = quickly(_last_tokens(net), image)[0].float().cpu()
         leaders = len(tokens) - rows * columns
         return Features(tokens[leaders:].view(rows, columns, -1), tokens[0] if leaders else None)
 
@@ -85,7 +87,6 @@ def compare(
     size: tuple[int, int],
     exacts: Sequence[int] = (),
     backend: str = "auto",
-    rounds: int = 2,
 ) -> list[Row]:
     """The original, the default routing with less and more of it exact, and a smaller image."""
     rows, columns = vit.grid(size)
@@ -99,23 +100,22 @@ def compare(
         small = max(rows * 3 // 4, 1) * vit.patch[0], max(columns * 3 // 4, 1) * vit.patch[1]
         contestants[f"original at {by(small)}"] = vit.net, small
 
-    images = [
-        {name: vit.read(path, own) for name, (_, own) in contestants.items()} for path in paths
-    ]
-    found: dict[str, Features] = {}
+    for path in paths:  # refuse an unreadable one before any work
+        vit.read(path, (vit.patch[0], vit.patch[1]))
+    tiny = vit.read(paths[0], (12 * vit.patch[0], 12 * vit.patch[1]))
+    vit.features(convert(vit.net, Routed(16), backend=backend), tiny)  # it compiles the kernels
 
-    def run(name: str, inputs: dict[str, Tensor]) -> None:
-        found[name] = vit.features(contestants[name][0], inputs[name])
-
-    works = {name: functools.partial(run, name, images[0]) for name in contestants}
-    times = interleaved(works, vit.device, rounds)
+    times: dict[str, list[float]] = {name: [] for name in contestants}
     cosines: dict[str, list[tuple[float, float | None]]] = {name: [] for name in contestants}
-    for inputs in images:
-        for name in contestants:
-            if inputs is not images[0]:
-                run(name, inputs)
-            cosines[name].append(closeness(found[name], found["original"]))
-    return [_row(name, times[name], cosines[name]) for name in contestants]
+    for turn in range(max(len(paths), LEAST_ROUNDS)):
+        found = {}
+        for name, (net, own_size) in contestants.items():
+            image, start = vit.read(paths[turn % len(paths)], own_size), time.perf_counter()
+            found[name] = vit.features(net, image)
+            times[name].append(time.perf_counter() - start)
+            if turn < len(paths):
+                cosines[name].append(closeness(found[name], found["original"]))
+    return [_row(name, summary(times[name]), cosines[name]) for name in contestants]
 
 
 def _row(name: str, seconds: Timing, cosines: list[tuple[float, float | None]]) -> Row:

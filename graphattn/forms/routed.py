@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -49,36 +49,46 @@ class Routes(Form):
         return looped(self)
 
     def matrices(self, device: torch.device) -> Matrices:
-        return self.as_tiles(with_means=False).matrices(device)
+        return self.picked_edges().matrices(device)
 
     def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self.as_tiles(with_means=False).degrees(device, dtype)
+        return self.picked_edges().degrees(device, dtype)
 
-    def as_tiles(self, with_means: bool) -> Chosen:
-        """The picked edges and, `with_means`, one from each other group as a further sensor."""
-        leaders, planes = self.global_tokens, self.ranking.shape[:3]
-        update, slots = tiles_of(pinned(self.grid), *pinned([leaders]), self.home)
+    def picked_edges(self) -> Chosen:
         picked = self.ranking[..., : self.picks].flatten(2)[..., None]
         exact = self.members.gather(2, picked.expand(-1, -1, -1, self.members.shape[3]))
-        columns = [torch.arange(leaders, device=self.home).expand(*planes, -1)]
-        columns.append(exact.reshape(*planes, self.picks * self.members.shape[3]))
-        if with_means:
-            columns.append(self.sensors + self.ranking[..., self.picks :])
-        tables = [Group(update, torch.cat(columns, dim=-1), torch.zeros_like(update[:, 0]))]
-        if leaders:
-            tables.append(hearing_all(leaders, self.sensors, self.home))
-        return Chosen(**self.sides(), tables=tuple(tables), slots=slots)
+        exact = torch.unflatten(exact, 2, (self.ranking.shape[2], self.picks)).flatten(3)
+        return self._tiles([exact], self.sides())
+
+    def by_group(self, dtype: torch.dtype) -> Chosen:
+        """All that `dot` hears, with the sensors in the order of `seats` and then the means."""
+        (groups, size), leaders = pinned(self.members.shape[2:]), self.global_tokens
+        first = leaders + size * self.ranking[..., : self.picks, None]
+        exact = (first + torch.arange(size, device=self.home)).flatten(3)
+        means = leaders + groups * size + self.ranking[..., self.picks :]
+        seated = present(self.seats()[:, :, None], self.sensor_mask)[:, :, 0]
+        counts = torch.cat([seated, self.group_sizes()], dim=2)
+        sides = self.sides() | {"sensors": leaders + groups * (size + 1), "sensor_mask": None}
+        return self._tiles([exact, means], sides | {"sensor_bias": counts.to(dtype).log()})
+
+    def seats(self) -> Tensor:
+        """`(batch, heads, seats)`: the global tokens, and then `members`."""
+        leaders = torch.arange(self.global_tokens, device=self.home)
+        return torch.cat([leaders.expand(*self.members.shape[:2], -1), self.members.flatten(2)], 2)
 
     def group_sizes(self) -> Tensor:
         """`(batch, heads, groups)`: how many real sensors each group has."""
         return present(self.members, self.sensor_mask).sum(-1)
 
-    def group_of_sensor(self) -> Tensor:
-        """`(batch, heads, sensors)`; 0 for a global token, which is in no group."""
-        members = self.members.flatten(2)
-        group = torch.arange(members.shape[2], device=self.home) // self.members.shape[3]
-        blank = members.new_zeros(*members.shape[:2], 1 + self.sensors)
-        return blank.scatter(2, members + 1, group.expand_as(members))[..., 1:]
+    def _tiles(self, sensors: list[Tensor], fields: dict[str, Any]) -> Chosen:
+        leaders = self.global_tokens
+        update, slots = tiles_of(pinned(self.grid), pinned([leaders])[0], self.home)
+        heard_by_all = torch.arange(leaders, device=self.home).expand(*self.ranking.shape[:3], -1)
+        sensor = torch.cat([heard_by_all, *sensors], dim=-1)
+        tables = [Group(update, sensor, torch.zeros_like(update[:, 0]))]
+        if leaders:
+            tables.append(hearing_all(leaders, self.sensors, self.home))
+        return Chosen(**fields, tables=tuple(tables), slots=slots)
 
 
 @planned

@@ -8,6 +8,7 @@ from graphattn.backends.numba.job import (
     IntsAt,
     Scratch,
     Strided,
+    ints_of,
     matrix_of,
     plane,
     skip,
@@ -25,7 +26,7 @@ from graphattn.backends.numba.simd import (
     total,
     where,
 )
-from graphattn.backends.routed import TAME
+from graphattn.backends.routed import GOLDEN, SAMPLE, TAME, TURN
 
 
 class Job(NamedTuple):
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     means: FloatsAt
     """`(planes, groups, dim)`."""
     keys: Scratch
+    sample: Scratch
     heights: Scratch
     vectors: Scratch
 
@@ -53,7 +55,7 @@ class Job(NamedTuple):
 def kernel(jobs: Any, task: int) -> None:
     job = jobs[0]
     keys, vectors = matrix_of(job.keys, task), matrix_of(job.vectors, task)
-    heights = matrix_of(job.heights, task)[0]
+    heights, sampled = matrix_of(job.heights, task)[0], ints_of(job.sample, task)
     for item in range(job.planes * task // job.tasks, job.planes * (task + 1) // job.tasks):
         sample, head = item // job.heads, item % job.heads
         members, real = skip(job.members, item * job.groups * job.size), job.real[sample]
@@ -67,9 +69,11 @@ def kernel(jobs: Any, task: int) -> None:
                     middle = ((leaf + span // 2) * job.groups >> job.levels) * job.size
                     stop = min(((leaf + span) * job.groups >> job.levels) * job.size, real)
                     if start < middle < stop:
-                        part = skip(members, start)
-                        _measure(heights, keys, part, stop - start, vectors, job.dim)
-                        _partition(heights, part, stop - start, middle - start)
+                        part, count = skip(members, start), stop - start
+                        some = _sample(sampled, part, count)
+                        _find_direction(heights, keys, sampled, some, vectors, job.dim)
+                        _project(heights, keys, part, count, vectors[0], vectors[1], job.dim)
+                        _partition(heights, part, count, middle - start)
         for group in range(job.groups):
             mean, start = (
                 advance(job.means, (item * job.groups + group) * job.dim),
@@ -87,10 +91,20 @@ def _copy_tamed(keys: Matrix, first: Floats, stride: int, rows: int, dim: int) -
 
 
 @step
-def _measure(
+def _sample(sampled: Any, part: Any, count: int) -> int:
+    """List some members of `part`, and say how many."""
+    found = 0
+    for row in range(count):
+        sampled[found] = part[row]
+        found += (part[row] * GOLDEN & TURN - 1) * count < SAMPLE * TURN
+    return max(found, 1)
+
+
+@step
+def _find_direction(
     heights: Floats, keys: Matrix, part: Any, count: int, vectors: Matrix, dim: int
 ) -> None:
-    """Where each key lies along the principal direction: two power steps from the farthest key."""
+    """Set `vectors` to the mean and the principal direction: two power steps from the farthest."""
     mean, direction = vectors[0], vectors[1]
     _average(mean, keys, part, count, dim)
     farthest = keys[part[_farthest(keys, part, count, mean, dim)]]
@@ -103,7 +117,6 @@ def _measure(
             for row in range(count):
                 pull = fma(load(keys[part[row]], column) - centre, heights[row], pull)
             store(direction, column, pull)
-    _project(heights, keys, part, count, mean, direction, dim)
 
 
 @step

@@ -44,7 +44,9 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
         k.new_empty(batch * heads, groups, dim),
         task_count(batch * heads),
     )
-    _memory, scratch = allocate(tasks, keys=(sensors, dim), heights=(1, sensors), vectors=(2, dim))
+    _memory, scratch = allocate(
+        tasks, keys=(sensors, dim), sample=(sensors, 0), heights=(1, sensors), vectors=(2, dim)
+    )
     sizes = batch * heads, heads, sensors, dim, groups, size, (groups - 1).bit_length()
     places = strided(k), ints_at(counts), ints_at(members), floats_at(means)
     launch(group_kernel.kernel, group_kernel.Job(tasks, *sizes, *places, **scratch))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.backends.routed import TAME, Question, group_means
+from graphattn.backends.routed import GOLDEN, SAMPLE, TAME, TURN, Question, group_means
 from graphattn.forms.grouped import gather, present
 from graphattn.tensors.caching import planned
 from graphattn.tensors.softmax import masked_softmax
@@ -21,7 +21,7 @@ def choose(asked: Question) -> tuple[Tensor, Tensor]:
     """The groups' members, and each tile's votes for each group."""
     members = _members(asked)
     sizes = present(members, asked.sensor_mask).sum(-1)
-    means = group_means(_tame(asked.k), members, asked.sensor_mask, sizes)
+    means = group_means(_tame(asked.k), members, asked.sensor_mask)
     log_sizes, votes = sizes.to(means.dtype).log()[:, :, None, None], []
     per_tile = asked.tiles.size(1) * pinned(members.shape[2:3])[0]
     for tiles in asked.tiles.split(max(BLOCK_SCORES // per_tile, 1)):
@@ -43,7 +43,8 @@ def _members(asked: Question) -> Tensor:
     for places, back in _levels(groups, size, k.device):
         parts = F.pad(order, (0, 1), value=-1)[:, :, places]
         real = present(parts, asked.sensor_mask)
-        height = _heights(gather(k, parts), real[..., None])
+        sampled = real & (parts * GOLDEN % TURN * real.sum(-1, keepdim=True) < SAMPLE * TURN)
+        height = _heights(gather(k, parts), sampled[..., None])
         # Padding comes after the real sensors, and absent cells after that.
         height = torch.where(real, height, torch.where(parts >= 0, 2 * TAME, math.inf))
         rank = height.argsort(dim=-1) if is_exporting() else height.argsort(dim=-1, stable=True)
@@ -51,19 +52,19 @@ def _members(asked: Question) -> Tensor:
     return torch.unflatten(order, 2, (groups, size))
 
 
-def _heights(keys: Tensor, real: Tensor) -> Tensor:
-    """Where each of `(…, keys, dim)` lies along their principal direction.
+def _heights(all_keys: Tensor, sampled: Tensor) -> Tensor:
+    """Where each of `(…, keys, dim)` lies along the principal direction of those `sampled`.
 
     That is found by two power steps, from the key that is farthest from the mean.
     """
-    keys = torch.where(real, keys, 0)
-    mean = keys.sum(-2, keepdim=True) / real.sum(-2, keepdim=True).clamp(min=1)
-    keys = torch.where(real, keys - mean, 0)
+    keys = torch.where(sampled, all_keys, 0)
+    mean = keys.sum(-2, keepdim=True) / sampled.sum(-2, keepdim=True).clamp(min=1)
+    keys = torch.where(sampled, keys - mean, 0)
     farthest = keys.square().sum(-1, keepdim=True).argmax(-2, keepdim=True)
     direction = keys.gather(-2, farthest.expand(*keys.shape[:-2], 1, keys.shape[-1]))
     for _ in range(2):
         direction = F.normalize(direction, dim=-1) @ keys.transpose(-2, -1) @ keys
-    return _tame(F.normalize(direction, dim=-1) @ keys.transpose(-2, -1))[..., 0, :]
+    return _tame(F.normalize(direction, dim=-1) @ (all_keys - mean).transpose(-2, -1))[..., 0, :]
 
 
 def _tame(x: Tensor) -> Tensor:
