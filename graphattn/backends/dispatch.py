@@ -65,7 +65,7 @@ def degrees(
 
 
 def route(asked: routed.Question) -> tuple[Tensor, Tensor]:
-    """A routed graph's members and votes. It is one choice, whichever back end then runs on it."""
+    """A routed graph's members and ranking: one choice, whichever back end then runs on it."""
     with no_autocast(asked.q.device):
         if len(asked.q) and not watched() and not numba.refusal_for(asked.q):
             return numba.route(asked)

@@ -34,6 +34,7 @@ class Question(NamedTuple):
     leaders: int
     size: int
     """That of a group."""
+    picks: int
 
 
 def as_tiles(call: Call) -> Call:

@@ -79,10 +79,11 @@ def test_the_fused_choice_is_that_of_torch(grid, leaders, dim, size, padded, thr
     threads(4)
     q, k, _ = (x.detach() for x in features(grid, leaders, dim=dim))
     mask = torch.rand(2, q.shape[2]) < 0.6 if padded else None
-    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, q.device)[0], leaders, size)
-    (members, votes), (expected, expected_votes) = numba.route(asked), routing.choose(asked)
+    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, q.device)[0], leaders, size, 3)
+    (members, ranking), (expected, expected_ranking) = numba.route(asked), routing.choose(asked)
     assert torch.equal(members.sort().values, expected.sort().values)
-    assert_close(votes, expected_votes, atol=1e-4, rtol=1e-4)
+    assert (ranking.sort().values == torch.arange(members.shape[2])).all()
+    assert torch.equal(ranking[..., :3].sort().values, expected_ranking[..., :3].sort().values)
 
 
 def test_clustered_keys_are_heard_as_if_exactly():

@@ -23,8 +23,8 @@ def refusal_for(v: Tensor) -> str | None:
 def route(asked: Question) -> tuple[Tensor, Tensor]:
     from graphattn.backends.numba.routing import KERNEL
 
-    members, votes = KERNEL.results(asked, asked.q)
-    return members, votes
+    members, ranking = KERNEL.results(asked, asked.q)
+    return members, ranking
 
 
 def paths() -> Table:

@@ -15,17 +15,17 @@ from graphattn.forms.routed import TILE_CELLS
 
 
 def _choose(asked: Question) -> list[Tensor]:
-    members, votes = _new_results(asked)
+    members, ranking = _new_results(asked)
     means, log_sizes = _group(asked, members)
-    _vote(asked, means, log_sizes, votes)
-    return [members, votes]
+    _vote(asked, means, log_sizes, ranking)
+    return [members, ranking]
 
 
 def _new_results(asked: Question) -> list[Tensor]:
     groups = -(-(asked.k.shape[2] - asked.leaders) // asked.size)
     return [
         asked.tiles.new_empty(*asked.q.shape[:2], groups, asked.size),
-        asked.q.new_empty(*asked.q.shape[:2], asked.tiles.shape[0], groups),
+        asked.tiles.new_empty(*asked.q.shape[:2], asked.tiles.shape[0], groups),
     ]
 
 
@@ -53,8 +53,8 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
     return means, (counts[:, None] - size * torch.arange(groups)).clamp(0, size).float().log()
 
 
-def _vote(asked: Question, means: Tensor, log_sizes: Tensor, votes: Tensor) -> None:
-    q, (batch, heads, tiles, groups) = _whole_vectors(asked.q), votes.shape
+def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) -> None:
+    q, (batch, heads, tiles, groups) = _whole_vectors(asked.q), ranking.shape
     cells = F.pad(asked.tiles, (0, TILE_CELLS - asked.tiles.shape[1]), value=-1)
     if asked.update_mask is not None:
         cells = torch.where(asked.update_mask[:, cells], cells, -1).sort(descending=True).values
@@ -69,9 +69,9 @@ def _vote(asked: Question, means: Tensor, log_sizes: Tensor, votes: Tensor) -> N
         spare=(TILE_CELLS, dim),
         sums=(1, groups * WIDTH),
     )
-    sizes = batch * heads, heads, tiles, groups, dim
+    sizes = batch * heads, heads, tiles, groups, asked.picks, dim
     pair, scale = products_of(shared_products, False).pair, asked.q.shape[3] ** -0.5
-    places = strided(q), ints_at(cells), floats_at(means), floats_at(log_sizes), floats_at(votes)
+    places = strided(q), ints_at(cells), floats_at(means), floats_at(log_sizes), ints_at(ranking)
     launch(vote_kernel.kernel, vote_kernel.Job(tasks, *sizes, scale, pair, *places, **scratch))
 
 

@@ -1,8 +1,9 @@
-"""How much of a tile's attention each group of a routed graph would get, heard as its mean."""
+"""Which groups of a routed graph, heard as their means, get most of each tile's attention."""
 
 from typing import Any, NamedTuple
 
 from graphattn.backends.numba.blocks import Rows, Strip, block_of, point_at
+from graphattn.backends.numba.group_kernel import partition
 from graphattn.backends.numba.job import FloatsAt, IntsAt, Scratch, Strided, matrix_of, plane, skip
 from graphattn.backends.numba.products import Frame, product
 from graphattn.backends.numba.simd import (
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     heads: int
     tiles: int
     groups: int
+    picks: int
     dim: int
     scale: float
     pair: int
@@ -42,8 +44,8 @@ class Job(NamedTuple):
     """`(planes, groups, dim)`."""
     log_sizes: FloatsAt
     """`(batch, groups)`."""
-    votes: FloatsAt
-    """`(planes, tiles, groups)`."""
+    ranking: IntsAt
+    """`(planes, tiles, groups)`: each tile's groups, those with the most votes first."""
     zeros: Scratch
     q_rows: Scratch
     mean_rows: Scratch
@@ -74,8 +76,11 @@ def kernel(jobs: Any, task: int) -> None:
         log_sizes = advance(job.log_sizes, sample * job.groups)
         for lane in range(0, real, WIDTH):
             _add_softmax(sums, scores[lane], log_sizes, job.groups, counting_from(lane) < real)
+        ranking, lack = skip(job.ranking, item * job.groups), scores[0]
         for group in range(job.groups):
-            job.votes[item * job.groups + group] = total(load(sums, group * WIDTH))
+            votes = total(load(sums, group * WIDTH))
+            ranking[group], lack[group] = group, -votes if votes > 0 else 0  # also for a NaN
+        partition(lack, ranking, job.groups, job.picks)
 
 
 @step

@@ -18,7 +18,7 @@ BLOCK_SCORES = 2**20
 
 
 def choose(asked: Question) -> tuple[Tensor, Tensor]:
-    """The groups' members, and each tile's votes for each group."""
+    """The groups' members, and each tile's groups with its picks first."""
     members = _members(asked)
     sizes = present(members, asked.sensor_mask).sum(-1)
     means = group_means(_tame(asked.k), members, asked.sensor_mask)
@@ -28,7 +28,7 @@ def choose(asked: Question) -> tuple[Tensor, Tensor]:
         scores = gather(asked.q, tiles) @ means[:, :, None].transpose(-2, -1)
         alpha = masked_softmax(scores / math.sqrt(means.shape[-1]) + log_sizes, None)
         votes.append(torch.where(present(tiles, asked.update_mask)[..., None], alpha, 0).sum(-2))
-    return members, torch.cat(votes, dim=2)
+    return members, torch.cat(votes, dim=2).argsort(dim=-1, descending=True)
 
 
 def _members(asked: Question) -> Tensor:

@@ -16,9 +16,10 @@ from graphattn.tensors.checks import check_device, check_mask, check_planes
 from graphattn.tensors.heads import with_heads
 from graphattn.tensors.precision import widened
 
+MOST_UNROUTED = 1024
 LEAST_EXACT = 512
 EXACT_PER_SIDE = 7
-SIDES_PER_GROUP = 4.6
+SIDES_PER_GROUP = 3.7
 """A *side* is the square root of the sensors. The means then cost about as much as the picks."""
 
 
@@ -71,9 +72,8 @@ class Routed(nn.Module):
                 check_planes({"the padding mask": own[:, None]}, q, q.shape[1])
         q, k = widened(q.detach()), widened(with_heads(k.detach(), q.shape[1]))
         tiles, _ = tiles_of(sides["grid"], leaders, q.device)
-        asked = Question(q, k, mask, sensor_mask, tiles, leaders, size)
-        members, votes = dispatch.route(asked)
-        ranking = votes.argsort(dim=-1, descending=True)
+        asked = Question(q, k, mask, sensor_mask, tiles, leaders, size, picked)
+        members, ranking = dispatch.route(asked)
         return Graph(Routes(**sides, members=members, ranking=ranking, picks=picked))
 
     def extra_repr(self) -> str:
@@ -90,7 +90,7 @@ def _sizes(exact: int | float | None, cells: int) -> tuple[int, int, int]:
     """The size of a group, how many a tile picks, and how many there are."""
     if exact is None:
         exact = max(LEAST_EXACT, round(EXACT_PER_SIDE * math.sqrt(cells)))
-        exact = cells if 2 * exact >= cells else exact
+        exact = cells if cells <= MOST_UNROUTED else exact
     count = picks(exact, cells)
     size = min(max(round(math.sqrt(cells) / SIDES_PER_GROUP), 2), count)
     return size, -(-count // size), -(-cells // size)
