@@ -120,11 +120,12 @@ def curve(args):
     """From the JSON of `graphattn bench`. The speeds of each file are against its own original."""
     lines = {"routed": [(1, 1, "")], "a smaller image": [(1, 1, "")]}
     for path in args.files:
-        original, *others = json.loads(Path(path).read_text(encoding="utf-8"))["results"]
+        _, *others = json.loads(Path(path).read_text(encoding="utf-8"))["results"]
         for row in others:
-            speed = original["seconds"]["median"] / row["seconds"]["median"]
             kind = "routed" if row["name"].startswith("Routed") else "a smaller image"
-            lines[kind].append((speed, row["patches"], row["name"].removeprefix("original at ")))
+            lines[kind].append(
+                (row["speed"], row["patches"], row["name"].removeprefix("original at "))
+            )
     figure = Figure(figsize=(6.4, 3.6), dpi=110, layout="constrained")
     plot = figure.subplots()
     for kind, points in lines.items():

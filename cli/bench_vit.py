@@ -49,7 +49,7 @@ def run(
         (
             row.name,
             f"{row.seconds.median:.2f} ± {row.seconds.spread:.2f}",
-            f"{rows[0].seconds.median / row.seconds.median:.2f}×",
+            f"{row.speed:.2f}×",
             *(
                 "-" if cosine is None else f"{cosine:.3f}"
                 for cosine in (row.patches, row.worst_image, row.class_token)

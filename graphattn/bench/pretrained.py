@@ -1,6 +1,7 @@
 """What routed attention gains and costs on a pretrained ViT, for a user's own images."""
 
 import inspect
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ class Row(NamedTuple):
 
     name: str
     seconds: Timing
+    speed: float
+    """The median over the rounds, in each of which the two ran one after the other."""
     patches: float
     worst_image: float
     class_token: float | None
@@ -115,14 +118,22 @@ def compare(
             times[name].append(time.perf_counter() - start)
             if turn < len(paths):
                 cosines[name].append(closeness(found[name], found["original"]))
-    return [_row(name, summary(times[name]), cosines[name]) for name in contestants]
+    return [_row(name, times[name], times["original"], cosines[name]) for name in contestants]
 
 
-def _row(name: str, seconds: Timing, cosines: list[tuple[float, float | None]]) -> Row:
+def _row(
+    name: str,
+    seconds: list[float],
+    original: list[float],
+    cosines: list[tuple[float, float | None]],
+) -> Row:
     patches = [own for own, _ in cosines]
     tokens = [own for _, own in cosines if own is not None]
     class_token = sum(tokens) / len(tokens) if tokens else None
-    return Row(name, seconds, sum(patches) / len(patches), min(patches), class_token)
+    speed = statistics.median(a / b for a, b in zip(original, seconds, strict=True))
+    return Row(
+        name, summary(seconds), speed, sum(patches) / len(patches), min(patches), class_token
+    )
 
 
 def _last_tokens(net: Any) -> Callable[[Tensor], Tensor]:
