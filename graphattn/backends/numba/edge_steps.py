@@ -99,13 +99,13 @@ def listen(
     return Heard(room.sensor, room.edge, length)
 
 
-@step
+@inlined
 def fetch(rows: Rows, node: int) -> None:
     for line in range((rows.dim + _LINE - 1) // _LINE):
         prefetch(row(rows, node), line * _LINE)
 
 
-@step
+@inlined
 def fetch_sensors(rows: Rows, sensors: Ints, first: int) -> None:
     """The rows of `WIDTH` entries of a list. Single numbers are dense enough to stay cached."""
     for line in range((rows.dim + _LINE - 2) // _LINE):
@@ -119,14 +119,14 @@ def clear(numbers: Floats, length: int) -> None:
         store(numbers, i, splat(0))
 
 
-@step
+@inlined
 def add_dots(scores: Floats, heard: Heard, x: Floats, rows: Rows, scale: float) -> None:
     """`scores[i] += scale·x·rows[sensor[i]]`."""
     for i in range(0, heard.length, WIDTH):
         add_to(scores, i, scale * dots(x, rows.start, rows.stride, rows.dim, heard.sensor, i))
 
 
-@step
+@inlined
 def add_leaky(scores: Floats, heard: Heard, own: float, terms: Rows) -> None:
     """`scores[i] += LeakyReLU(own + terms[sensor[i]])`."""
     for i in range(0, heard.length, WIDTH):
@@ -134,7 +134,7 @@ def add_leaky(scores: Floats, heard: Heard, own: float, terms: Rows) -> None:
         add_to(scores, i, maximum(both, NEGATIVE_SLOPE * both))
 
 
-@step
+@inlined
 def add_leaky_backward(
     d_terms: Rows, d_scores: Floats, heard: Heard, own: float, terms: Rows
 ) -> float:
@@ -150,7 +150,7 @@ def add_leaky_backward(
     return total(d_own)  # type: ignore[no-any-return]
 
 
-@step
+@inlined
 def normalise(alpha: Floats, scores: Floats, length: int) -> None:
     """A softmax. It is zero beyond `length`, and everywhere if every score is −∞."""
     peaks = splat(_LEAST)
@@ -169,7 +169,7 @@ def normalise(alpha: Floats, scores: Floats, length: int) -> None:
         store(alpha, i, load(alpha, i) * factor)
 
 
-@step
+@inlined
 def normalise_backward(d_scores: Floats, d_alpha: Floats, alpha: Floats, length: int) -> None:
     sums = splat(0)
     for i in range(0, length, WIDTH):
@@ -195,7 +195,7 @@ def drop(
         store(out, i, where(survives, gain * load(numbers, i), 0))
 
 
-@step
+@inlined
 def mix(out: Floats, weights: Floats, heard: Heard, rows: Rows) -> None:
     """`out = Σ weights[i]·rows[sensor[i]]`."""
     clear(out, rows.dim)
@@ -203,7 +203,7 @@ def mix(out: Floats, weights: Floats, heard: Heard, rows: Rows) -> None:
         add_mixed(out, weights, rows.start, rows.stride, rows.dim, heard.sensor, i)
 
 
-@step
+@inlined
 def spread(rows: Rows, weights: Floats, heard: Heard, x: Floats) -> None:
     """`rows[sensor[i]] += weights[i]·x`."""
     for i in range(0, heard.length, RUN):
