@@ -91,9 +91,7 @@ def _list_nodes(visit: Visit, walk: Walk) -> None:
 def cells_of(visit: Visit, walk: Walk, head: int, start: int, spare: Block) -> Cells:
     """The block of the update cells from `start` on."""
     updates, own_ahead, sensors_ahead = walk.updates * walk.span, visit.ahead, visit.ahead
-    if walk.span > 1:
-        sensors_ahead = 0
-    elif walk.sensors > DEPTH:  # the next visit is too far off
+    if walk.span == 1 and walk.sensors > DEPTH:  # the next visit is too far off
         own_ahead, sensors_ahead = 0, DEPTH
     lanes = min(updates - start, LANES_OF_A_BLOCK)
     return Cells(
