@@ -35,20 +35,20 @@ def task_count(shares: int) -> int:
 
 def launch(kernel: Kernel, job: Any) -> None:
     kind: Any = type(job)
-    fields = ctypes.create_string_buffer(packed(job))
-    address, parallel = ctypes.addressof(fields), job.tasks > 1 and not forks.forked
-    code = address_of(kernel, *_kernel_arguments(kind))
-    with _locks(os.getpid(), "compile"):
-        on_threads = _thread_loop() if parallel else None
-    if on_threads is None:
+    fields, code = packed(job), address_of(kernel, *_kernel_arguments(kind))
+    address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(fields)).value
+    if job.tasks == 1 or forks.forked:
         for task in range(job.tasks):
             _SERIAL(code)(address, task)
         return
-    # Where there is no OpenMP, Numba's own work queue aborts if two threads use it at once.
-    exclusive = numba.threading_layer() == "workqueue"
+    with _locks(os.getpid(), "compile"):
+        on_threads, exclusive = _thread_loop()
     with _locks(os.getpid(), "run") if exclusive else contextlib.nullcontext():
-        before = numba.get_num_threads()
-        numba.set_num_threads(min(job.tasks, numba.config.NUMBA_NUM_THREADS))
+        before, threads = numba.get_num_threads(), min(job.tasks, numba.config.NUMBA_NUM_THREADS)
+        if threads == before:
+            on_threads(code, address, job.tasks)
+            return
+        numba.set_num_threads(threads)
         try:
             on_threads(code, address, job.tasks)
         finally:
@@ -69,11 +69,13 @@ def _kernel_arguments(job: Any) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _thread_loop() -> Any:
+def _thread_loop() -> tuple[Any, bool]:
+    """The loop, and whether it aborts if two threads use it at once, as without OpenMP."""
     threads = torch.get_num_threads()
     try:
         numba.get_num_threads()  # starts Numba's threading layer, which resets OpenMP's count
-        return compiling.parallel_function(_each_task, types.int64, types.int64, types.int64)
+        loop = compiling.parallel_function(_each_task, *[types.int64] * 3)
+        return loop, numba.threading_layer() == "workqueue"
     finally:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)

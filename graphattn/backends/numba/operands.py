@@ -1,6 +1,7 @@
 """What every family of kernels takes from any call, and how it hands back the gradients."""
 
 import ctypes
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -25,11 +26,13 @@ from graphattn.backends.numba.job import (
 from graphattn.backends.numba.pool import new_features
 from graphattn.backends.numba.products import Products
 from graphattn.backends.numba.simd import WIDTH
+from graphattn.tensors.caching import cached
 
 _ZERO = ctypes.c_float(0)
 ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 """The same 0 for every node."""
 
+_MOST_KEPT_PAIRS = 2**15
 _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
 
@@ -127,12 +130,12 @@ def summed(gradient: Tensor, given: Tensor) -> Tensor:
     """`gradient` summed over the samples and heads that share each of `given`'s."""
     if gradient.shape[1] != given.shape[1]:
         gradient = gradient.unflatten(1, (given.shape[1], -1)).sum(2)
-    return gradient if len(gradient) == len(given) else gradient.sum(0, keepdim=True)
+    return gradient if gradient.shape[0] == given.shape[0] else gradient.sum(0, keepdim=True)
 
 
 def _narrowed(rows: Tensor, dim: int) -> Tensor:
     """The first `dim` features, laid out as `new_features`."""
-    if rows.stride() == fused.feature_strides(rows) and rows.shape[3] == dim:
+    if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
         return rows
     return new_features(rows[..., :dim]).copy_(rows[..., :dim])
 
@@ -140,7 +143,23 @@ def _narrowed(rows: Tensor, dim: int) -> Tensor:
 def room(
     tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
 ) -> tuple[Tensor, Scratches, dict[str, Scratch]]:
-    """The memory of a launch: what `attention` needs, and the kernel's `others`."""
+    """The memory of a launch: what `attention` needs, and the kernel's `others`.
+
+    Setting it up is a good part of a small call, so each thread keeps the small ones that it used.
+    """
+    if tasks * (lanes + WIDTH) * (sensors + dim) > _MOST_KEPT_PAIRS:
+        return _room(tasks, lanes, sensors, listed, dim, **others)
+    return _kept_room(threading.get_ident(), tasks, lanes, sensors, listed, dim, **others)
+
+
+@cached
+def _kept_room(thread: int, *sizes: int, **others: tuple[int, int]) -> Any:
+    return _room(*sizes, **others)
+
+
+def _room(
+    tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
+) -> tuple[Tensor, Scratches, dict[str, Scratch]]:
     lanes, dim = min(whole_vectors(lanes), LANES_OF_A_BLOCK), max(dim, WIDTH)
     memory, scratch = allocate(
         tasks,

@@ -1,7 +1,7 @@
 """Top-k without sorting: a search for each update node's threshold, a strip at a time."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -32,6 +32,15 @@ _GUESSES = 8
 """For so many rounds the search interpolates between its counts; then it bisects."""
 
 
+class Cut(NamedTuple):
+    """All that the backward pass needs to know of a strip's selection."""
+
+    threshold: Vector
+    ties: Vector
+    peak: Vector
+    factor: Vector
+
+
 @step
 def confine(scores: Strip, sensors: int, offsets: Strip) -> tuple[Vector, Vector]:
     """Set the scores of absent sensors to −∞, and return the range of the others."""
@@ -49,7 +58,7 @@ def confine(scores: Strip, sensors: int, offsets: Strip) -> tuple[Vector, Vector
 def find_threshold(
     scores: Strip, sensors: int, candidates: int, picks: int, low: Vector, high: Vector
 ) -> tuple[Vector, Vector]:
-    """The threshold, and how many scores equal to it are picked beside those above it.
+    """The threshold, and how many scores equal to it are picked beside those above it; ∞ for all.
 
     Throughout, at least `picks` scores reach `low` and fewer reach `high`. A lane is done when
     exactly `picks` reach `low`, or when no float lies between the two, which means a tie.
@@ -61,7 +70,7 @@ def find_threshold(
         middle = 0.5 * low + 0.5 * high
         searching = (reach_low > picks) & (low < middle) & (middle < high)
         if not any_lane(searching):
-            return low, where(reach_low > picks, picks - reach_high, picks)
+            return low, where(reach_low > picks, picks - reach_high, math.inf)
         if rounds < _GUESSES:
             share = (reach_low - picks + 0.5) / (reach_low - reach_high + 1)
             guess = low + (high - low) * share
@@ -85,28 +94,25 @@ def _count_reaching(b: Any, scores: Any, sensors: Any, level: Any) -> Any:
 
 @step
 def mark_picks(
-    scores: Strip,
-    sensors: int,
-    leaders: int,
-    threshold: Vector,
-    ties: Vector,
-    peak: Vector,
-    scale: float,
-    binary: int,
+    scores: Strip, offsets: Strip, sensors: int, leaders: int, cut: Cut, scale: float, binary: int
 ) -> Vector:
-    """Replace each score by its exponential, or by 1 if `binary`, negated unless it is picked.
+    """Replace each score by `cut.factor` times its exponential, or by 1 if `binary`; negated
+    unless it is picked. The first `leaders` are always picked, and absent ones become 0.
 
-    The first `leaders` sensors are always picked, and absent ones become 0. Returns the sum.
+    Returns the sum before negating.
     """
-    sums = splat(0)
+    sums, ties, counting = splat(0), cut.ties, any_lane(cut.ties < math.inf)
     for place in range(0, sensors * WIDTH, WIDTH):
+        if offsets[place]:
+            store(scores, place, splat(0))
+            continue
         score = load(scores, place)
-        raised = splat(1) if binary else exp((score - peak) * scale)
-        raised = where(score == -math.inf, 0, raised)
-        sums += raised
+        mark = splat(1) if binary else exp((score - cut.peak) * scale) * cut.factor
+        sums += mark
         if place >= leaders * WIDTH:
-            tied = score == threshold
-            raised = where((score > threshold) | (tied & (ties > 0)), raised, -raised)
-            ties = where(tied, ties - 1, ties)
-        store(scores, place, raised)
+            mark = where(score >= cut.threshold, mark, -mark)
+            if counting:
+                tied = score == cut.threshold
+                mark, ties = where(tied & (ties <= 0), -mark, mark), where(tied, ties - 1, ties)
+        store(scores, place, mark)
     return sums

@@ -103,6 +103,7 @@ def _sum_patch(vectors: int, scattering: bool) -> Any:
         column, overlap, start, depth, scale = others
         own, factor = _six_rows(b, row, stop), emit_splat(b, scale)
         columns = [b.add(column, column.type(j * WIDTH)) for j in range(vectors)]
+        cold = b.icmp_unsigned("!=", *(b.extract_value(source, i) for i in (_TABLE, _UPCOMING)))
         lanes = [] if scattering else [row_at(b, block, i) for i in own]
 
         def weights(d: Any) -> list[Any]:
@@ -116,7 +117,8 @@ def _sum_patch(vectors: int, scattering: bool) -> Any:
 
         def features(d: Any) -> list[Any]:
             if not scattering:
-                warm(source, b.add(start, d))
+                with b.if_then(cold):
+                    warm(source, b.add(start, d))
             return [emit_load(b, _row(b, source, _TABLE, b.add(start, d)), j) for j in columns]
 
         def write(adding: bool) -> None:
@@ -127,11 +129,8 @@ def _sum_patch(vectors: int, scattering: bool) -> Any:
                     for j, value in zip(columns, line, strict=True):
                         if adding:
                             new = emit_without_first(b, overlap, value) if vectors == 1 else value
-                            emit_store(
-                                b, target, j, emit_fma(b, new, factor, emit_load(b, target, j))
-                            )
-                        else:
-                            emit_store(b, target, j, b.fmul(value, factor))
+                            value = emit_fma(b, new, factor, emit_load(b, target, j))
+                        emit_store(b, target, j, value if adding else b.fmul(value, factor))
 
         if scattering:
             turn, turns = (b.udiv(x, x.type(6)) for x in (row, b.add(stop, stop.type(5))))

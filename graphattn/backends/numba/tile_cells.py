@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from graphattn.backends.numba.attention import Cells, Side
-from graphattn.backends.numba.blocks import DEPTH, LANES_OF_A_BLOCK, Block
+from graphattn.backends.numba.blocks import DEPTH, LANES_OF_A_BLOCK, POINTERS, Block
 from graphattn.backends.numba.job import IntsAt, Strided, plane, skip
 from graphattn.backends.numba.products import Frame
 from graphattn.backends.numba.simd import LINE, WIDTH, prefetch, present, step
@@ -40,10 +40,20 @@ class Visit(NamedTuple):
     head: int
     tile: int
     """The first of each."""
-    nodes: Any
-    """The update nodes, a strip of absent ones, and the sensors."""
+    lanes: Any
+    """Points at the number of lanes: a tile's real update cells, or `WIDTH` for a bundle."""
+    updates: Any
+    """Each lane's node, and −1 up to a whole strip."""
+    cells: Any
+    """Each lane's update cell."""
+    sensors: Any
     ahead: int
-    """How far from these the next visit's are listed."""
+    """How far from these four the next visit's are."""
+
+
+def room_for_lists(walk: Walk) -> int:
+    """How many integers `arrive` needs, with some for `gather` to read ahead."""
+    return 2 * ((2 * walk.updates + walk.sensors) * walk.span + 2 * WIDTH + 1) + DEPTH + POINTERS
 
 
 @step
@@ -62,50 +72,55 @@ def arrive(lists: Any, walk: Walk, number: int, first: int, last: int) -> Visit:
 
 @step
 def _visit(lists: Any, walk: Walk, number: int, last: int) -> Visit:
-    half, turn = (walk.updates + walk.sensors) * walk.span + WIDTH, number & 1
+    length = walk.updates * walk.span + WIDTH
+    half, turn = 1 + 2 * length + walk.sensors * walk.span, number & 1
     run, stop = divmod(min(number, last - 1), walk.stops)
     sample, head = divmod(run * walk.together, walk.heads)
-    return Visit(sample, head, stop * walk.span, skip(lists, turn * half), -half if turn else half)
+    own = skip(lists, turn * half)
+    updates, cells, sensors = skip(own, 1), skip(own, 1 + length), skip(own, 1 + 2 * length)
+    ahead = -half if turn else half
+    return Visit(sample, head, stop * walk.span, own, updates, cells, sensors, ahead)
 
 
 @step
 def _list_nodes(visit: Visit, walk: Walk) -> None:
     """Padding is absent, and so is a sensor that only padding hears."""
-    updates, sensors = visit.nodes, skip(visit.nodes, walk.updates * walk.span + WIDTH)
-    first = visit.sample * walk.table_batch + visit.head * walk.table_head
-    for cell in range(walk.updates * walk.span + WIDTH):
-        updates[cell] = -1
+    first, lanes = visit.sample * walk.table_batch + visit.head * walk.table_head, 0
     for own in range(walk.span):
-        tile, hears = visit.tile + own, False
+        tile = visit.tile + own
         for cell in range(walk.updates if tile < walk.tiles else 0):
             node = walk.update_table[tile * walk.updates + cell]
-            if node >= 0 and _is_real(walk.update_mask, visit.sample, node):
-                updates[own + cell], hears = node, True
+            visit.updates[lanes], visit.cells[lanes] = node, cell
+            lanes += node >= 0 and _is_real(walk.update_mask, visit, node)
+        hears = lanes > own
+        if walk.span > 1 and not hears:
+            visit.updates[own], visit.cells[own] = -1, 0
+            lanes += 1
         for cell in range(walk.sensors):
             node = walk.sensor_table[first + tile * walk.sensors + cell] if hears else -1
-            real = 0 <= node < walk.sensor_nodes and _is_real(walk.sensor_mask, visit.sample, node)
-            sensors[cell * walk.span + own] = node if real else -1
+            real = 0 <= node < walk.sensor_nodes and _is_real(walk.sensor_mask, visit, node)
+            visit.sensors[cell * walk.span + own] = node if real else -1
+    visit.lanes[0] = lanes
+    for lane in range(lanes, lanes + WIDTH):
+        visit.updates[lane], visit.cells[lane] = -1, 0
+
+
+@step
+def _is_real(mask: Strided, visit: Visit, node: int) -> bool:
+    place = visit.sample * mask.batch + visit.head * mask.head + node * mask.node
+    return not present(mask.start) or mask.start[place] != 0
 
 
 @step
 def cells_of(visit: Visit, walk: Walk, head: int, start: int, spare: Block) -> Cells:
-    """The block of the update cells from `start` on."""
-    updates, own_ahead, sensors_ahead = walk.updates * walk.span, visit.ahead, visit.ahead
+    """The block of the lanes from `start` on."""
+    lanes = min(visit.lanes[0] - start, LANES_OF_A_BLOCK)
+    own_ahead = sensors_ahead = visit.ahead
     if walk.span == 1 and walk.sensors > DEPTH:  # the next visit is too far off
         own_ahead, sensors_ahead = 0, DEPTH
-    lanes = min(updates - start, LANES_OF_A_BLOCK)
-    return Cells(
-        visit.sample,
-        head,
-        Side(skip(visit.nodes, start), lanes + -lanes % WIDTH, own_ahead),
-        Side(skip(visit.nodes, updates + WIDTH), walk.sensors * walk.span, sensors_ahead),
-        Frame(lanes, walk.sensors, spare),
-    )
-
-
-@step
-def _is_real(mask: Strided, sample: int, node: int) -> bool:
-    return not present(mask.start) or mask.start[sample * mask.batch + node * mask.node] != 0
+    updates = Side(skip(visit.updates, start), lanes + -lanes % WIDTH, own_ahead)
+    sensors = Side(visit.sensors, walk.sensors * walk.span, sensors_ahead)
+    return Cells(visit.sample, head, updates, sensors, Frame(lanes, walk.sensors, spare))
 
 
 @step

@@ -1,5 +1,9 @@
 """The paths that the tile kernels serve."""
 
+import math
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from graphattn.backends.call import Call, Dot
@@ -10,6 +14,8 @@ from graphattn.backends.table import Path, Table, per_sample, shared
 from graphattn.forms import tables
 from graphattn.forms.chosen import Chosen
 from graphattn.forms.tiles import Tiles
+from graphattn.tensors.softmax import log_weights
+from graphattn.tensors.tracing import pinned
 
 _MOST_NODES_OF_FULL_ATTENTION = 1024
 _NO_LAYOUT = "", (0,), (0,), 0  # torch takes an empty list for one of tensors
@@ -25,29 +31,55 @@ def _new_results(inputs: tiles.Inputs) -> list[Tensor]:
 KERNEL = Kernel("cpu_tiles", tiles.Inputs, tiles.forward, tiles.backward, _new_results)
 
 
-def _run(call: Call) -> Tensor:
-    form, score = call.form, call.score
-    layout = form.layout if isinstance(form, Tiles) else _NO_LAYOUT
-    chosen, biases, sensor_bias = [], [], None
-    if isinstance(form, Chosen):
-        chosen = [table for group in form.tables for table in group]
-        sensor_bias = form.sensor_bias if isinstance(score, Dot) else None
-    if isinstance(score, Dot):
-        biases = [bias.float() for bias in score.tables or () if bias is not None]
-    inputs = tiles.Inputs(
-        **common_inputs(call),
-        updates=form.updates,
-        sensors=form.sensors,
-        chosen=chosen,
-        pattern=layout[0],
-        grid=list(layout[1]),
-        sensor_grid=list(layout[2]),
-        global_tokens=layout[3],
-        biases=biases,
-        on_edges=None if score.on_edges is None else score.on_edges.float(),
-        sensor_bias=None if sensor_bias is None else sensor_bias.detach().float(),
-    )
-    return KERNEL(inputs, call)
+def _run_tiles(call: Call) -> Tensor:
+    assert isinstance(call.form, Tiles)
+    biases = call.score.tables if isinstance(call.score, Dot) else None
+    biases = [bias.float() for bias in biases or () if bias is not None]
+    return _run(call, call.form.layout, biases=biases)
+
+
+def _run_chosen(call: Call) -> Tensor:
+    form = call.form
+    assert isinstance(form, Chosen)
+    bias = form.sensor_bias if isinstance(call.score, Dot) else None
+    bias = None if bias is None else bias.detach().float()
+    chosen = [table for group in form.tables for table in group]
+    return _run(call, _NO_LAYOUT, chosen=chosen, sensor_bias=bias)
+
+
+def _run_dense(call: Call) -> Tensor:
+    """One tile, with the graph as its bias. Nodes without edges count as padding."""
+    exists, weights = call.form.matrices(call.v.device)
+    if call.primitive == "weighted_sum":
+        matrix = exists.float() if weights is None else torch.where(exists, weights.float(), 0)
+    else:
+        unweighted = weights is None or isinstance(call.score, Dot)
+        logits = (
+            call.v.new_zeros((), dtype=torch.float32)
+            if unweighted
+            else log_weights(weights.float())
+        )
+        matrix = torch.where(exists, logits, -math.inf)
+    layout = "", pinned([call.form.updates]), pinned([call.form.sensors]), 0
+    return _run(call, layout, matrix=matrix, update_mask=exists.any(3), sensor_mask=exists.any(2))
+
+
+def _run(call: Call, layout: tables.Layout, **fields: Any) -> Tensor:
+    on_edges = call.score.on_edges
+    usual = {
+        "updates": call.form.updates,
+        "sensors": call.form.sensors,
+        "chosen": [],
+        "pattern": layout[0],
+        "grid": list(layout[1]),
+        "sensor_grid": list(layout[2]),
+        "global_tokens": layout[3],
+        "biases": [],
+        "matrix": None,
+        "on_edges": None if on_edges is None else on_edges.float(),
+        "sensor_bias": None,
+    }
+    return KERNEL(tiles.Inputs(**{**common_inputs(call), **usual, **fields}), call)
 
 
 def _pays_off(call: Call) -> bool:
@@ -57,4 +89,8 @@ def _pays_off(call: Call) -> bool:
     return not ordinary or call.form.sensors <= _MOST_NODES_OF_FULL_ATTENTION
 
 
-PATHS: Table = shared("tiles", Path(_run, pays_off=_pays_off)) | per_sample("chosen", Path(_run))
+PATHS: Table = (
+    shared("tiles", Path(_run_tiles, pays_off=_pays_off))
+    | per_sample("chosen", Path(_run_chosen))
+    | per_sample("dense", Path(_run_dense))
+)

@@ -5,17 +5,18 @@ from typing import NamedTuple
 from graphattn.backends.numba.attention import Cells
 from graphattn.backends.numba.blocks import Block, add_square, add_square_backward, rest
 from graphattn.backends.numba.job import IntsAt, Strided, plane, skip
+from graphattn.backends.numba.products import Frame
 from graphattn.backends.numba.simd import WIDTH, Matrix, advance, step
-from graphattn.backends.numba.tile_cells import Walk
+from graphattn.backends.numba.tile_cells import Visit, Walk
 
 
 class Table(NamedTuple):
     values: Strided
     """Null, or `(heads, variants, update cells, sensor cells)` with rows of whole vectors."""
-    gradient: Strided
-    """Null, or the same for each task in turn."""
     variant: IntsAt
     """Each tile's."""
+    by_sample: int
+    """Whether each sample has a variant of its own instead, as a dense graph does."""
 
 
 class EdgeValues(NamedTuple):
@@ -30,50 +31,37 @@ class EdgeValues(NamedTuple):
 
 
 @step
-def add_table(
-    block: Block, rows: Matrix, table: Table, walk: Walk, at: Cells, tile: int, start: int
-) -> None:
-    _find_rows(rows, table.values, at.head, table.variant, walk, at.frame.lanes, tile, start)
-    for lane in range(0, at.frame.lanes, WIDTH):
-        for sensor in range(0, walk.sensors, WIDTH):
+def table_rows(
+    rows: Matrix,
+    tensor: Strided,
+    own: int,
+    table: Table,
+    walk: Walk,
+    visit: Visit,
+    at: Cells,
+    start: int,
+) -> Matrix:
+    """Each lane's row in `tensor[own]`, which is laid out as a head's table."""
+    for lane in range(at.updates.listed):
+        tile = min(visit.tile + lane, walk.tiles - 1) if walk.span > 1 else visit.tile
+        variant = at.sample if table.by_sample else table.variant[tile]
+        place = own * tensor.batch + variant * tensor.head + visit.cells[start + lane] * tensor.node
+        rows[lane] = advance(tensor.start, place)
+    return rows
+
+
+@step
+def add_table(block: Block, rows: Matrix, f: Frame) -> None:
+    for lane in range(0, f.lanes, WIDTH):
+        for sensor in range(0, f.sensors, WIDTH):
             add_square(block[lane], rest(rows, lane), sensor)
 
 
 @step
-def add_table_backward(
-    block: Block,
-    rows: Matrix,
-    table: Table,
-    walk: Walk,
-    at: Cells,
-    tile: int,
-    start: int,
-    task: int,
-) -> None:
-    own = task * walk.heads + at.head
-    _find_rows(rows, table.gradient, own, table.variant, walk, at.frame.lanes, tile, start)
-    for lane in range(0, at.frame.lanes, WIDTH):
-        for sensor in range(0, walk.sensors, WIDTH):
+def add_table_backward(block: Block, rows: Matrix, f: Frame) -> None:
+    for lane in range(0, f.lanes, WIDTH):
+        for sensor in range(0, f.sensors, WIDTH):
             add_square_backward(block[lane], rest(rows, lane), sensor)
-
-
-@step
-def _find_rows(
-    rows: Matrix,
-    tables: Strided,
-    index: int,
-    variant: IntsAt,
-    walk: Walk,
-    lanes: int,
-    tile: int,
-    start: int,
-) -> None:
-    """Each lane's row of table number `index`. Spare lanes, which hold zeros, repeat the last."""
-    first, bundled = advance(tables.start, index * tables.batch), walk.span > 1
-    for lane in range(lanes + -lanes % WIDTH):
-        own_tile = min(tile + lane, walk.tiles - 1) if bundled else tile
-        cell = min(start + lane, walk.updates - 1)
-        rows[lane] = advance(first, variant[own_tile] * tables.head + cell * tables.node)
 
 
 @step

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from graphattn.backends.numba import bundle_products, shared_products
 from graphattn.backends.numba import tile_kernels as kernels
-from graphattn.backends.numba.blocks import DEPTH, POINTERS
 from graphattn.backends.numba.job import NOWHERE, feature_rows, ints_at, strided, vector_rows
 from graphattn.backends.numba.launch import launch, task_count
-from graphattn.backends.numba.operands import ZERO, Tensors, room
+from graphattn.backends.numba.operands import ZERO, Tensors, room, summed
 from graphattn.backends.numba.pool import new_floats
 from graphattn.backends.numba.products import products_of
 from graphattn.backends.numba.simd import WIDTH
-from graphattn.backends.numba.tile_cells import Walk
+from graphattn.backends.numba.tile_cells import Walk, room_for_lists
 from graphattn.backends.numba.tile_sums import NO_SUM, Spills
 from graphattn.backends.numba.tile_terms import EdgeValues, Table
 from graphattn.forms import tables
 
+_NO_SUMS = kernels.Sums(NO_SUM, NO_SUM, 0, NOWHERE)
 _CPU = torch.device("cpu")
 _LEAST_VISITS_A_TASK = 8
 _MOST_SENSORS_FOR_ALL_HEADS = 256
@@ -52,6 +52,8 @@ class Inputs(NamedTuple):
     sensor_grid: list[int]
     global_tokens: int
     biases: list[Tensor]
+    matrix: Tensor | None
+    """A dense graph, `(batch or 1, heads or 1, updates, sensors)`: its weights, or its logits."""
     on_edges: Tensor | None
     sensor_bias: Tensor | None
 
@@ -61,44 +63,43 @@ class Inputs(NamedTuple):
 
 
 def forward(inputs: Inputs) -> list[Tensor]:
-    tensors = _Tensors(inputs)
-    out = tensors.new_for_updates(tensors.v)
-    scores = tensors.new_on_edges() if out is None else None
-    for index, group in enumerate(tensors.groups):
-        if len(group.update):
-            job, _memory = tensors.job(index, out, None, tensors.on_edges, scores, backward=False)
-            launch(kernels.forward, job)
-    return [tensors.output(out) if scores is None else scores]
+    t = _Tensors(inputs)
+    out = t.new_for_updates(t.v)
+    scores = t.new_on_edges() if out is None else None
+    for index, group in enumerate(t.groups):
+        if (walk := t.walk(group)).tiles:
+            t.launch(index, walk, out, t.on_edges, scores)
+    return [t.output(out) if scores is None else scores]
 
 
 def backward(
     inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
-    tensors = _Tensors(inputs)
-    dq = tensors.new_for_updates(tensors.q)
-    dk, dv = tensors.new_for_sensors(tensors.k), tensors.new_for_sensors(tensors.v)
-    d_edges = tensors.new_on_edges() if "on_edges" in wanted else None
-    d_rows, read = (
-        (None, d_out.contiguous()) if dv is None else (feature_rows(d_out), tensors.on_edges)
-    )
-    d_biases = [bias.new_zeros(bias.shape) for bias in inputs.biases if "biases" in wanted]
-    first_group = True
-    for index, group in enumerate(tensors.groups):
-        if not len(group.update):
-            continue
-        job, _memory = tensors.job(index, d_rows, dq, read, d_edges, backward=True)
-        spills, table = Spills(job.walk, group.sensor, dk, dv), job.table
-        if index < len(d_biases):
-            parts = d_out.new_zeros(job.tasks, *tensors.biases[index].shape)
-            table = table._replace(gradient=strided(parts.flatten(0, 1)))
-        dk_sum, dv_sum = spills.sums()
-        job = job._replace(table=table, dk=dk_sum, dv=dv_sum, first_group=int(first_group))
-        launch(kernels.backward, job)
-        spills.add()
-        if index < len(d_biases):
-            torch.sum(parts[..., : job.walk.sensors], 0, out=d_biases[index])
-        first_group = False
-    return tensors.gradients(wanted, q=dq, k=dk, v=dv, on_edges=d_edges) | {"biases": d_biases}
+    t = _Tensors(inputs)
+    dq, dk, dv = t.new_for_updates(t.q), t.new_for_sensors(t.k), t.new_for_sensors(t.v)
+    d_edges = t.new_on_edges() if "on_edges" in wanted else None
+    d_rows, read = (None, d_out.contiguous()) if dv is None else (feature_rows(d_out), t.on_edges)
+    d_tables, first_group = [], 1
+    for index, group in enumerate(t.groups):
+        walk, d_table = t.walk(group), None
+        if index < len(t.tables) and ("biases" in wanted or "matrix" in wanted):
+            _, variants, *cells = t.tables[index].shape
+            planes = (walk.tasks * t.heads, variants) if inputs.biases else (t.heads, t.batch)
+            d_table = d_out.new_zeros(*planes, *cells)
+        if walk.tiles:
+            spills = Spills(walk, group.sensor, dk, dv)
+            sums = kernels.Sums(*spills.sums(), first_group, strided(d_table))
+            t.launch(index, walk, d_rows, read, d_edges, dq, sums)
+            spills.add()
+            first_group = 0
+        if d_table is not None:
+            d_tables.append(d_table[..., : walk.sensors])
+    gradients = t.gradients(wanted, q=dq, k=dk, v=dv, on_edges=d_edges)
+    if inputs.matrix is None:
+        return gradients | {"biases": [d.unflatten(0, (-1, t.heads)).sum(0) for d in d_tables]}
+    return gradients | {
+        "matrix": [summed(d.transpose(0, 1), inputs.matrix).contiguous() for d in d_tables]
+    }
 
 
 class _Tensors(Tensors):
@@ -110,64 +111,69 @@ class _Tensors(Tensors):
         self.groups: Sequence[tables.Group] = [
             tables.Group(*chosen[i : i + 3]) for i in range(0, len(chosen), 3)
         ] or tables.groups(inputs.layout, _CPU)
-        self.biases = [vector_rows(bias) for bias in inputs.biases]
+        given = inputs.biases if inputs.matrix is None else [inputs.matrix]
+        self.tables = [vector_rows(table) for table in given]
+        if inputs.matrix is not None:
+            self.tables = [self.tables[0].transpose(0, 1)]
         self.on_edges = None if inputs.on_edges is None else inputs.on_edges.contiguous()
         masks = inputs.update_mask, inputs.sensor_mask
-        self.masks = [None if mask is None else mask[:, None].float() for mask in masks]
+        self.masks = [
+            None if m is None else (m if m.ndim == 3 else m[:, None]).float() for m in masks
+        ]
 
     def new_on_edges(self) -> Tensor:
         """No kernel writes the edges of padding."""
         values = new_floats(self.batch, self.heads, tables.edge_count(self.inputs.layout))
         return values.zero_() if any(mask is not None for mask in self.masks) else values
 
-    def job(
+    def launch(
         self,
         index: int,
+        walk: Walk,
         out: Tensor | None,
-        dq: Tensor | None,
         read: Tensor | None,
         written: Tensor | None,
-        backward: bool,
-    ) -> tuple[kernels.Job, Any]:
-        """A group's job and its memory. `read` and `written` are on the edges."""
-        update, sensor, variant = self.groups[index]
-        walk = self._walk(update, sensor)
+        dq: Tensor | None = None,
+        sums: kernels.Sums = _NO_SUMS,
+    ) -> None:
+        """Run a group, backward if there are `sums`. `read` and `written` are on the edges."""
+        inputs, backward = self.inputs, sums is not _NO_SUMS
         lanes, listed = walk.updates * walk.span, walk.sensors * walk.span
-        nodes = 2 * (lanes + WIDTH + listed) + DEPTH + POINTERS
-        dim = max(self.key_dim, self.value_dim)
-        memory, scratches, own = room(
-            walk.tasks, lanes, walk.sensors, listed, dim, nodes=(nodes, 0)
-        )
+        dim, lists = max(self.key_dim, self.value_dim), (room_for_lists(walk), 0)
+        _memory, scratches, own = room(walk.tasks, lanes, walk.sensors, listed, dim, lists=lists)
         products = products_of(shared_products if walk.span == 1 else bundle_products, backward)
         first = rank = None
         if read is not None or written is not None:
-            first, *ranks = tables.edge_places(self.inputs.layout, _CPU)
+            first, *ranks = tables.edge_places(inputs.layout, _CPU)
             rank = ranks[index]
-        bias, sensor_bias = self.biases[index : index + 1], self.inputs.sensor_bias
+        table = strided(self.tables[index]) if index < len(self.tables) else NOWHERE
         job = kernels.Job(
             tasks=walk.tasks,
             walk=walk,
             op=self.operands(products, out, dq),
-            self_loops=int(self.inputs.self_loops),
-            table=Table(strided(bias[0]) if bias else NOWHERE, NOWHERE, ints_at(variant)),
+            self_loops=int(inputs.self_loops),
+            table=Table(table, ints_at(self.groups[index].variant), int(inputs.matrix is not None)),
             edges=EdgeValues(strided(read), strided(written), ints_at(first), ints_at(rank)),
-            sensor_bias=ZERO if sensor_bias is None else strided(sensor_bias, self.heads),
-            dk=NO_SUM,
-            dv=NO_SUM,
-            first_group=0,
+            sensor_bias=ZERO
+            if inputs.sensor_bias is None
+            else strided(inputs.sensor_bias, self.heads),
+            sums=sums,
             scratches=scratches,
-            nodes=own["nodes"],
+            lists=own["lists"],
         )
-        return job, (memory, first, rank)
+        launch(kernels.backward if backward else kernels.forward, job)
 
-    def _walk(self, update: Tensor, sensor: Tensor) -> Walk:
+    def walk(self, group: tables.Group) -> Walk:
+        update, sensor, _ = group
         (tiles, updates), sensors = update.shape, sensor.shape[-1]
         span = WIDTH if updates == 1 and tiles >= WIDTH // 2 else 1
         stops, by_sample, by_head = -(-tiles // span), 0, 0
         if sensor.ndim == 4:
             by_sample, by_head = (sensor.stride(i) * (sensor.shape[i] > 1) for i in (0, 1))
         enough = self.batch * stops >= _LEAST_VISITS_A_TASK * torch.get_num_threads()
-        alike = not by_head and sensors <= _MOST_SENSORS_FOR_ALL_HEADS
+        alike = (
+            not by_head and self.inputs.matrix is None and sensors <= _MOST_SENSORS_FOR_ALL_HEADS
+        )
         together = self.heads if enough and alike else 1
         return Walk(
             task_count(self.batch * self.heads // together * stops),

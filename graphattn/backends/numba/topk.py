@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from graphattn.backends.numba import shared_products
 from graphattn.backends.numba import topk_kernels as kernels
-from graphattn.backends.numba.blocks import DEPTH, LANES_OF_A_BLOCK, POINTERS
+from graphattn.backends.numba.blocks import LANES_OF_A_BLOCK, POINTERS
 from graphattn.backends.numba.job import feature_rows, floats_at, ints_at, strided, whole_vectors
 from graphattn.backends.numba.launch import Kernel, launch, task_count
 from graphattn.backends.numba.operands import ZERO, Tensors, room
@@ -20,6 +19,7 @@ from graphattn.backends.numba.simd import WIDTH
 from graphattn.backends.numba.topk_weights import Weighing
 from graphattn.forms.picking import picks
 from graphattn.forms.ranked import SYMMETRIES
+from graphattn.tensors.caching import cached
 
 
 class Inputs(NamedTuple):
@@ -51,9 +51,9 @@ class Inputs(NamedTuple):
 
 
 def forward(inputs: Inputs) -> list[Tensor]:
-    """The result, and each update node's threshold and ties."""
+    """The result, and each update node's `Cut`."""
     t = _Tensors(inputs)
-    found = t.ranking_q.new_empty(t.batch, t.heads, 2, t.lanes)
+    found = t.ranking_q.new_empty(t.batch, t.heads, 4, t.lanes)
     if t.v is None:
         into, out_of = (found.new_zeros(t.batch, t.heads, size) for size in (t.lanes, t.sensors))
         t.launch(kernels.forward, found, into, out_of, {})
@@ -71,19 +71,14 @@ def backward(
     if "ranking_q" in wanted or "ranking_k" in wanted:
         full["ranking_q"] = t.new_for_updates(t.ranking_q)
         full["ranking_k"] = t.new_for_sensors(t.ranking_k)
-    for name in ("k", "v", "ranking_k"):
-        if full.get(name) is not None:
-            full[name].zero_()
     d_tables = d_out.new_zeros(t.tasks, 2, *t.tables[0].shape) if t.tables else None
     d_outs = d_out.split([t.updates, t.sensors], 2) if t.v is None else (feature_rows(d_out), None)
     t.launch(kernels.backward, kept[0], *d_outs, full | {"tables": d_tables})
     gradients = t.gradients(wanted, **full)
     if d_tables is not None:
-        tables = rearrange(d_tables.sum(0), "table strip sensor lane -> table (strip lane) sensor")
         cells = slice(inputs.global_tokens, t.updates)
-        gradients["calibration"] = [
-            table[cells, cells].clone(memory_format=torch.contiguous_format) for table in tables
-        ]
+        tables = d_tables.sum(0).transpose(2, 3).contiguous().flatten(1, 2)[:, cells, cells]
+        gradients["calibration"] = [table.clone() for table in tables.unbind()]
     return gradients
 
 
@@ -97,25 +92,19 @@ class _Tensors(Tensors):
         self.tables = list(map(self._as_strips, inputs.calibration, (0.0, 1.0)))
 
     def _as_strips(self, table: Tensor, neutral: float) -> Tensor:
-        leaders = self.inputs.global_tokens
-        table = F.pad(table, (leaders, 0, leaders, self.lanes - self.updates), value=neutral)
-        return rearrange(table, "(strip lane) sensor -> strip sensor lane", lane=WIDTH).contiguous()
+        """From `(update, sensor)` on the grid to `(strip, sensor, lane)` on all nodes."""
+        leaders, spare = self.inputs.global_tokens, self.lanes - self.updates
+        if leaders or spare:
+            table = F.pad(table, (leaders, 0, leaders, spare), value=neutral)
+        return table.reshape(-1, WIDTH, self.sensors).transpose(1, 2).contiguous()
 
-    def _listed(self, nodes: int, length: int, mask: Tensor | None) -> Tensor:
-        """`Nodes`' lists, and room behind them for reading ahead."""
-        lists = np.full(self.batch * length + DEPTH + POINTERS, -1, np.int64)
-        own = lists[: self.batch * length].reshape(self.batch, length)[:, :nodes]
-        np.copyto(own, np.arange(nodes), where=True if mask is None else mask.numpy())
-        return torch.from_numpy(lists)
-
-    def _counts(self, sensor_lists: Tensor) -> Tensor:
-        """`Ranking.counts`."""
-        inputs = self.inputs
-        real = sensor_lists.numpy()[: self.batch * self.sensors].reshape(self.batch, -1) >= 0
-        among = real[:, inputs.global_tokens :].sum(1)
-        amount = inputs.amount if inputs.is_share else int(inputs.amount)
-        picked = [picks(amount, count) for count in among.tolist()]
-        return torch.from_numpy(np.stack([real.sum(1), among, picked], axis=1, dtype=np.int64))
+    def _nodes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The lists of `Nodes`, and `Ranking.counts`."""
+        i = self.inputs
+        sizes = self.batch, self.updates, self.sensors, i.global_tokens, i.amount, i.is_share
+        if i.update_mask is None and i.sensor_mask is None:
+            return _nodes_without_padding(*sizes)
+        return _nodes(*sizes, i.update_mask, i.sensor_mask)
 
     def launch(
         self,
@@ -132,9 +121,7 @@ class _Tensors(Tensors):
             marks=(self.lanes, sensors), d_marks=(self.lanes * backward, sensors),
             weights=block, mirrors=block, heard=(sensors, 0),
         )  # fmt: skip
-        update_lists = self._listed(self.updates, self.lanes, inputs.update_mask)
-        sensor_lists = self._listed(sensors, sensors, inputs.sensor_mask)
-        counts = self._counts(sensor_lists)
+        update_lists, sensor_lists, counts = self._nodes()
         ranking = kernels.Ranking(
             q=strided(self.ranking_q, self.heads),
             k=strided(self.ranking_k, self.heads),
@@ -170,3 +157,33 @@ class _Tensors(Tensors):
             **own,
         )
         launch(kernel, job)
+
+
+def _nodes(
+    batch: int,
+    updates: int,
+    sensors: int,
+    leaders: int,
+    amount: float,
+    is_share: bool,
+    update_mask: Tensor | None = None,
+    sensor_mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    update_lists = _listed(batch, updates, whole_vectors(updates), update_mask)
+    sensor_lists = _listed(batch, sensors, sensors, sensor_mask)
+    real = sensor_lists.numpy()[: batch * sensors].reshape(batch, sensors) >= 0
+    among = real[:, leaders:].sum(1)
+    picked = [picks(amount if is_share else int(amount), count) for count in among.tolist()]
+    counts = np.stack([real.sum(1), among, picked], axis=1, dtype=np.int64)
+    return update_lists, sensor_lists, torch.from_numpy(counts)
+
+
+_nodes_without_padding = cached(_nodes)
+
+
+def _listed(batch: int, nodes: int, length: int, mask: Tensor | None) -> Tensor:
+    """Each sample's list, and room behind them for reading ahead."""
+    lists = np.full(batch * length + LANES_OF_A_BLOCK + POINTERS, -1, np.int64)
+    own = lists[: batch * length].reshape(batch, length)[:, :nodes]
+    np.copyto(own, np.arange(nodes), where=True if mask is None else mask.numpy())
+    return torch.from_numpy(lists)

@@ -1,7 +1,7 @@
 """The kernels of Top-k: for each sample and head, select, weigh, and then attend as a tile does.
 
 One block holds the whole graph, as marks (see `topk_weights`). The backward pass rebuilds it from
-each update node's threshold.
+each update node's `Cut`.
 """
 
 import math
@@ -29,6 +29,7 @@ from graphattn.backends.numba.attention import (
 from graphattn.backends.numba.blocks import (
     LANES_OF_A_BLOCK,
     Block,
+    Strip,
     block_of,
     fill,
     mirrored,
@@ -44,7 +45,7 @@ from graphattn.backends.numba.job import (
     skip,
 )
 from graphattn.backends.numba.products import Frame, product
-from graphattn.backends.numba.selection import confine, find_threshold, mark_picks
+from graphattn.backends.numba.selection import Cut, confine, find_threshold, mark_picks
 from graphattn.backends.numba.simd import (
     WIDTH,
     add_to,
@@ -63,11 +64,13 @@ from graphattn.backends.numba.simd import (
 from graphattn.backends.numba.topk_weights import (
     ASYMMETRIC,
     Weighing,
-    calibrate_backward,
-    floor_backward,
     marks_backward,
     weigh,
+    weigh_backward,
 )
+
+_LEAD = 48
+"""How many sensors ahead their rows are prefetched."""
 
 
 class Ranking(NamedTuple):
@@ -84,7 +87,7 @@ class Ranking(NamedTuple):
     counts: IntsAt
     """For each sample: its sensors that are not padding, its candidates, and the picks."""
     found: Strided
-    """`(batch, heads, 2, lanes)`: each update node's threshold, then its number of picked ties."""
+    """`(batch, heads, 4, lanes)`: each update node's `Cut`."""
     searching: int
     """Whether `found` has yet to be found."""
 
@@ -154,6 +157,8 @@ def backward(jobs: Any, task: int) -> None:
     for item in range(job.planes * task // job.tasks, job.planes * (task + 1) // job.tasks):
         whole = _whole(job.nodes, room.spare, item // job.heads, item % job.heads)
         _select(graph.marks, job.ranking, room, whole, job.zero, op.products.pair)
+        _clear(job.dk, whole, op.key_dim)
+        _clear(job.dv, whole, op.value_dim)
         for start in range(0, whole.frame.lanes, LANES_OF_A_BLOCK):
             at = _weigh(graph, job, _part(whole, start), start)
             if present(op.v.start):
@@ -166,6 +171,7 @@ def backward(jobs: Any, task: int) -> None:
             if to_weights:
                 _weigh_backward(graph, job, room.d_alpha, at, start, task)
         if present(job.ranking.dq.start):
+            _clear(job.ranking.dk, whole, job.ranking.dim)
             for start in range(0, whole.frame.lanes, LANES_OF_A_BLOCK):
                 _select_backward(graph, job, room, _part(whole, start), start)
 
@@ -189,53 +195,60 @@ def _whole(n: Nodes, spare: Block, sample: int, head: int) -> Cells:
 
 @step
 def _part(at: Cells, start: int) -> Cells:
-    """The block of the update nodes from `start` on."""
+    """The block of the update nodes from `start` on. Only the first has to fetch the sensors."""
     f, listed = at.frame, min(at.updates.listed - start, LANES_OF_A_BLOCK)
-    updates = Side(skip(at.updates.nodes, start), listed, 0)
+    updates = Side(skip(at.updates.nodes, start), listed, LANES_OF_A_BLOCK)
+    sensors = Side(at.sensors.nodes, f.sensors, 0 if start else _LEAD)
     frame = Frame(min(f.lanes - start, LANES_OF_A_BLOCK), f.sensors, f.spare)
-    return Cells(at.sample, at.head, updates, at.sensors, frame)
+    return Cells(at.sample, at.head, updates, sensors, frame)
+
+
+@step
+def _clear(sums: Strided, at: Cells, dim: int) -> None:
+    first = plane(sums, at.sample, at.head)
+    for node in range(at.frame.sensors if present(sums.start) else 0):
+        for column in range(dim):
+            first[node * sums.node + column] = 0
 
 
 @step
 def _select(marks: Block, r: Ranking, room: Room, whole: Cells, zero: Strided, pair: int) -> None:
     """Fill `marks`. The scores have the same bits in both passes."""
-    sensors, counts = whole.frame.sensors, skip(r.counts, 3 * whole.sample)
-    offsets, k = of_sensors(room.offsets, zero, whole, room.never), sensor_rows(room, r.k, whole)
-    thresholds = plane(r.found, whole.sample, whole.head)
-    tie_counts = advance(thresholds, r.found.node)
+    offsets = of_sensors(room.offsets, zero, whole, room.never)
     for start in range(0, whole.frame.lanes, LANES_OF_A_BLOCK):
         at = _part(whole, start)
-        product(
-            pair,
-            at.frame,
-            rest(marks, start),
-            update_rows(room, r.q, at, room.zeros),
-            k,
-            r.dim,
-            1.0,
-        )
+        q, k = update_rows(room, r.q, at, room.zeros), sensor_rows(room, r.k, at)
+        product(pair, at.frame, rest(marks, start), q, k, r.dim, 1.0)
         for lane in range(start, start + at.frame.lanes, WIDTH):
-            strip = marks[lane]
-            low, high = confine(strip, sensors, offsets)
-            if r.searching:
-                others = advance(strip, r.leaders * WIDTH), sensors - r.leaders
-                threshold, ties = find_threshold(*others, counts[1], counts[2], low, high)
-                store(
-                    thresholds, lane, where(counting_from(lane) < r.leaders, -math.inf, threshold)
-                )
-                store(tie_counts, lane, ties)
-            threshold, ties = load(thresholds, lane), load(tie_counts, lane)
-            sums = mark_picks(strip, sensors, r.leaders, threshold, ties, high, r.scale, r.binary)
-            if not r.binary:
-                strips.rescale(strip, sensors, where(sums == 0, 0, counts[0] / sums))
-            fill(advance(strip, sensors * WIDTH), -sensors % WIDTH, 0.0)
-            for node in range(lane, lane + WIDTH):
-                line = marks[node]
-                if whole.updates.nodes[node] < 0:
-                    for sensor in range(sensors):
-                        line[sensor * WIDTH] = 0
-                elif r.self_loops:
-                    line[node * WIDTH] = abs(line[node * WIDTH])
+            _mark(marks[lane], lane, r, whole, offsets)
+
+
+@inlined
+def _mark(strip: Strip, lane: int, r: Ranking, whole: Cells, offsets: Strip) -> None:
+    """Turn the scores of the strip at `lane` into marks."""
+    sensors, counts = whole.frame.sensors, skip(r.counts, 3 * whole.sample)
+    found = advance(plane(r.found, whole.sample, whole.head), lane)
+    threshold, ties, peak, factor = 0, r.found.node, 2 * r.found.node, 3 * r.found.node
+    if r.searching:
+        low, high = confine(strip, sensors, offsets)
+        others, among = advance(strip, r.leaders * WIDTH), sensors - r.leaders
+        level, tied = find_threshold(others, among, counts[1], counts[2], low, high)
+        store(found, threshold, where(counting_from(lane) < r.leaders, -math.inf, level))
+        store(found, ties, tied)
+        store(found, peak, high)
+        store(found, factor, splat(1))
+    cut = Cut(load(found, threshold), load(found, ties), load(found, peak), load(found, factor))
+    sums = mark_picks(strip, offsets, sensors, r.leaders, cut, r.scale, r.binary)
+    if r.searching and not r.binary:
+        store(found, factor, where(sums == 0, 0, counts[0] / sums))
+        strips.rescale(strip, sensors, load(found, factor))
+    fill(advance(strip, sensors * WIDTH), -sensors % WIDTH, 0.0)
+    for own in range(WIDTH):
+        if whole.updates.nodes[lane + own] < 0:
+            for sensor in range(sensors):
+                strip[sensor * WIDTH + own] = 0
+        elif r.self_loops:
+            strip[(lane + own) * WIDTH + own] = abs(strip[(lane + own) * WIDTH + own])
 
 
 @inlined
@@ -291,13 +304,11 @@ def _weigh_backward(
     entries = w.sensors * (job.nodes.updates + -job.nodes.updates % WIDTH)
     d_shift = advance(job.d_tables, 2 * task * entries)
     for lane in range(0, at.frame.lanes, WIDTH):
-        d_marks, marks = graph.d_marks[start + lane], graph.marks[start + lane]
-        floor_backward(d_marks, gradient[lane], graph.weights[lane], w.sensors, job.op.softmax)
-        if present(w.shift):
-            d_gain = advance(d_shift, entries)
-            calibrate_backward(
-                d_marks, d_shift, d_gain, marks, graph.mirrors[lane], w, start + lane
-            )
+        own = start + lane
+        weigh_backward(
+            graph.d_marks[own], d_shift, advance(d_shift, entries), gradient[lane], job.op.softmax,
+            graph.weights[lane], graph.marks[own], graph.mirrors[lane], w, own,
+        )  # fmt: skip
 
 
 @inlined

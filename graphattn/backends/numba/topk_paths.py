@@ -14,7 +14,7 @@ from graphattn.forms.ranked import Ranked
 
 def _new_results(inputs: topk.Inputs) -> list[Tensor]:
     q, planes = inputs.ranking_q, (inputs.batch, inputs.heads)
-    found = q.new_empty(*planes, 2, whole_vectors(q.shape[2]))
+    found = q.new_empty(*planes, 4, whole_vectors(q.shape[2]))
     if inputs.v is None:
         return [q.new_empty(*planes, q.shape[2] + inputs.ranking_k.shape[2]), found]
     return [new_output(inputs, q.shape[2]), found]

@@ -67,33 +67,29 @@ def weigh(weights: Strip, marks: Strip, mirrors: Strip, w: Weighing, lane: int) 
 
 
 @step
-def floor_backward(out: Strip, gradient: Strip, weights: Strip, sensors: int, of_log: int) -> None:
-    """From the gradient of the weights, or of their logarithm, that from before `MIN_WEIGHT`."""
-    for place in range(0, sensors * WIDTH, WIDTH):
-        weight, d_weight = load(weights, place), load(gradient, place)
-        if of_log:
-            d_weight /= weight
-        store(out, place, where(weight <= MIN_WEIGHT, 0, d_weight))
-
-
-@step
-def calibrate_backward(
-    gradient: Strip,
+def weigh_backward(
+    d_symmetrised: Strip,
     d_shift: Floats,
     d_gain: Floats,
+    gradient: Strip,
+    of_logarithm: int,
+    weights: Strip,
     marks: Strip,
     mirrors: Strip,
     w: Weighing,
     lane: int,
 ) -> None:
-    """Turn the weights' gradient into that of the symmetrised marks, and add to the tables'."""
+    """From the `gradient` of the weights or of their logarithm, set one and add to two others."""
     for place in range(0, w.sensors * WIDTH, WIDTH):
-        entry, d_weight = lane * w.sensors + place, load(gradient, place)
-        shifted = _symmetrised(marks, mirrors, w.symmetry, lane, place) + load(w.shift, entry)
-        d_shifted = d_weight * load(w.gain, entry)
-        add_to(d_gain, entry, d_weight * shifted)
-        add_to(d_shift, entry, d_shifted)
-        store(gradient, place, d_shifted)
+        weight, d_weight = load(weights, place), load(gradient, place)
+        d_weight = where(weight <= MIN_WEIGHT, 0, d_weight / weight if of_logarithm else d_weight)
+        if present(w.shift):
+            entry = lane * w.sensors + place
+            shifted = _symmetrised(marks, mirrors, w.symmetry, lane, place) + load(w.shift, entry)
+            add_to(d_gain, entry, d_weight * shifted)
+            d_weight *= load(w.gain, entry)
+            add_to(d_shift, entry, d_weight)
+        store(d_symmetrised, place, d_weight)
 
 
 @step
