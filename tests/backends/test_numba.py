@@ -1,6 +1,7 @@
 """The CPU kernels beside threads, forks, the compiler, other vector widths and a bad cache."""
 
 import ctypes
+import dataclasses
 import mmap
 import os
 import subprocess
@@ -15,7 +16,11 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 import graphattn as ga
 from graphattn.backends.kernel import Kernel
+from graphattn.forms.chosen import Chosen, hearing_all
+from graphattn.forms.tables import Group
+from graphattn.graphs import scope
 from graphattn.graphs.graph import form_of
+from graphattn.operators import OPERATORS
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +80,72 @@ def test_tasks_that_share_a_sample(threads, seed):
     shape = (1 + seed % 5 // 3, 1 + seed % 3, graph.nodes, 20)
     q, k, v = (torch.randn(shape, requires_grad=True) for _ in range(3))
     assert_agrees(lambda backend: ga.attention(q, k, v, graph, backend=backend), [q, k, v], "numba")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_values_on_the_edges_of_any_pattern(threads, seed):
+    threads(1 + seed % 3)
+    pattern, grid = random_pattern(seed) if seed % 4 else ("shifted_window(3)", (6, 9))
+    graph = ga.Graph.from_pattern(pattern, grid, global_tokens=seed % 2)
+    q, k, v = (torch.randn(2, 2, graph.nodes, 12, requires_grad=True) for _ in range(3))
+
+    def compute(backend):
+        scores = ga.edge_scores(graph, q, k, backend=backend)
+        ramp = torch.linspace(-1, 1, scores.shape[2])  # so that the edges' order shows
+        return ga.weighted_sum(graph, v, weights=scores * ramp, backend=backend)
+
+    assert_agrees(compute, [q, k, v], "numba", 1e-4)
+
+
+@pytest.mark.parametrize(("cells", "picks"), [(1, 7), (11, 30), (70, 205)])
+@pytest.mark.parametrize(("planes", "count"), [((2, 3), 4), ((1, 3), 2), ((2, 1), 5)])
+def test_tiles_chosen_for_each_sample_and_head(threads, cells, picks, planes, count):
+    threads(count)
+    updates, sensors, tiles = 150, 230, -(-149 // cells)
+    update = torch.full((tiles * cells,), -1)
+    update[:149] = 1 + torch.randperm(149)
+    sensor = torch.rand(*planes, tiles, sensors).argsort(-1)[..., :picks]
+    sensor = sensor.masked_fill(torch.rand(sensor.shape) < 0.1, -1)
+    groups = (
+        Group(update.view(tiles, cells), sensor, torch.zeros(tiles, dtype=torch.long)),
+        hearing_all(1, sensors, sensor.device),
+    )
+    slots = torch.cat([torch.tensor([tiles * cells]), update[:149].argsort()])
+    form = Chosen(updates=updates, sensors=sensors, tables=groups, slots=slots)
+    bias = torch.randn(2, 3, sensors)
+    q = torch.randn(2, 3, updates, 40, requires_grad=True)
+    k, v = (torch.randn(2, 3, sensors, 40, requires_grad=True) for _ in range(2))
+
+    def compute(backend):
+        if backend == "numba":
+            graph = ga.Graph(dataclasses.replace(form, sensor_bias=bias))
+            return ga.attention(q, k, v, graph, scale=0.2, backend=backend)
+        logits = 0.2 * q @ k.mT + bias[:, :, None]
+        return logits.masked_fill(~form.matrices(q.device).exists, -torch.inf).softmax(-1) @ v
+
+    assert_agrees(compute, [q, k, v], "numba", 1e-4)
+
+
+@pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
+def test_topk_on_several_blocks_with_ties_padding_and_global_tokens(threads, op):
+    threads(2)
+    builder, operator = ga.TopK(0.2, calibrate=(9, 15)), OPERATORS.create(op, 3, 9)
+    q, k = (torch.randint(-2, 3, (2, 3, 137, 4)).float() for _ in range(2))
+    v, mask = torch.randn(2, 3, 137, 9, requires_grad=True), torch.rand(2, 137) < 0.8
+
+    def compute(backend):
+        graph = builder(q, k, (9, 15)).masked(mask)
+        return scope.within(scope.Scope(backend, 0.0), lambda: operator(graph, q, k, v))
+
+    assert_agrees(compute, [v, *([] if op == "dot" else builder.parameters())], "numba", 1e-4)
+
+
+def test_a_nan_that_no_node_picks_goes_nowhere():
+    q, k, v = torch.rand(3, 1, 2, 70, 8)
+    k[:, :, 5], v[:, :, 5] = -1, torch.nan
+    graph = ga.TopK(9, symmetrize="none", self_loops=False)(q.requires_grad_(), k)
+    out = ga.weighted_sum(graph, v.requires_grad_(), backend="numba")
+    assert all(x.isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), (q, v))))
 
 
 def test_two_threads_at_once(layer, threads):
@@ -235,6 +306,7 @@ def double(numbers):
     numbers[0] *= 2
 
 import ctypes
+import dataclasses
 value = ctypes.c_int64(21)
 c_function(double, types.CPointer(types.int64)).ctypes(ctypes.byref(value))
 print(value.value)

@@ -41,7 +41,7 @@ DEPTH = 96
 class Rows(NamedTuple):
     table: Matrix
     upcoming: Matrix
-    """The rows that a later block will have in their place, to prefetch."""
+    """The rows that a later block will have in their place, to prefetch; or `table` again."""
 
 
 @step

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from graphattn.backends.numba.simd import (
     FLOATS,
-    INTS32,
     MATRIX,
     WIDTH,
     Floats,
@@ -26,14 +25,12 @@ from graphattn.backends.numba.simd import (
 # Addresses outside a kernel, and pointers inside it.
 FloatsAt = NewType("FloatsAt", int)
 IntsAt = NewType("IntsAt", int)
-Int32sAt = NewType("Int32sAt", int)
 
 _FIELD_TYPES = {
     int: types.int64,
     float: types.float64,
     FloatsAt: FLOATS,
     IntsAt: types.CPointer(types.int64),
-    Int32sAt: INTS32,
 }
 _LINE = 16  # floats in a cache line
 
@@ -79,11 +76,6 @@ def floats_at(tensor: Tensor | None) -> FloatsAt:
 def ints_at(tensor: Tensor | None) -> IntsAt:
     assert tensor is None or (tensor.dtype == torch.int64 and tensor.is_contiguous())
     return IntsAt(0 if tensor is None else tensor.data_ptr())
-
-
-def int32s_at(tensor: Tensor | None) -> Int32sAt:
-    assert tensor is None or (tensor.dtype == torch.int32 and tensor.is_contiguous())
-    return Int32sAt(0 if tensor is None else tensor.data_ptr())
 
 
 def whole_vectors(length: int) -> int:

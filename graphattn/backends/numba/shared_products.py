@@ -37,6 +37,10 @@ def _row(b: Any, rows: Any, field: int, index: Any) -> Any:
     return row_at(b, b.extract_value(rows, field), index)
 
 
+def _has_upcoming(b: Any, rows: Any) -> Any:
+    return b.icmp_unsigned("!=", b.extract_value(rows, _TABLE), b.extract_value(rows, _UPCOMING))
+
+
 def _six_rows(b: Any, first: Any, stop: Any) -> list[Any]:
     """The rows of a patch. Those that hang over the end repeat the last."""
     last = b.sub(stop, stop.type(1))
@@ -72,7 +76,7 @@ def _pair_patch(vectors: int) -> Any:
         own = _six_rows(b, row, stop)
         sensors = [_row(b, y, _TABLE, i) for i in own]
         strips = [row_at(b, x, lane, j * WIDTH) for j in range(vectors)]
-        with b.if_then(b.icmp_signed("==", lane, lane.type(0))):
+        with b.if_then(b.and_(b.icmp_signed("==", lane, lane.type(0)), _has_upcoming(b, y))):
             upcoming = [_row(b, y, _UPCOMING, i) for i in own]
             with cgutils.for_range_slice(b, dim.type(0), dim, dim.type(LINE)) as (column, _):
                 for sensor in upcoming:
@@ -103,7 +107,6 @@ def _sum_patch(vectors: int, scattering: bool) -> Any:
         column, overlap, start, depth, scale = others
         own, factor = _six_rows(b, row, stop), emit_splat(b, scale)
         columns = [b.add(column, column.type(j * WIDTH)) for j in range(vectors)]
-        cold = b.icmp_unsigned("!=", *(b.extract_value(source, i) for i in (_TABLE, _UPCOMING)))
         lanes = [] if scattering else [row_at(b, block, i) for i in own]
 
         def weights(d: Any) -> list[Any]:
@@ -112,13 +115,13 @@ def _sum_patch(vectors: int, scattering: bool) -> Any:
             return [b.gep(lane, [_place(b, b.add(start, d))]) for lane in lanes]
 
         def warm(rows: Any, index: Any) -> None:
-            for j in columns[:: LINE // WIDTH]:
-                emit_prefetch(b, _row(b, rows, _UPCOMING, index), j)
+            with b.if_then(_has_upcoming(b, rows)):
+                for j in columns[:: LINE // WIDTH]:
+                    emit_prefetch(b, _row(b, rows, _UPCOMING, index), j)
 
         def features(d: Any) -> list[Any]:
             if not scattering:
-                with b.if_then(cold):
-                    warm(source, b.add(start, d))
+                warm(source, b.add(start, d))
             return [emit_load(b, _row(b, source, _TABLE, b.add(start, d)), j) for j in columns]
 
         def write(adding: bool) -> None:

@@ -54,7 +54,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
 
 
 VECTOR, MASK = _VectorType("vector"), _VectorType("mask")
-FLOATS, INTS32 = types.CPointer(types.float32), types.CPointer(types.int32)
+FLOATS = types.CPointer(types.float32)
 MATRIX = types.CPointer(FLOATS)
 register_model(_VectorType)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, LANES if kind == VECTOR else TRUTHS)
@@ -280,19 +280,6 @@ def pair_survives(b: Any, keys: Any, others: Any, threshold: Any) -> Any:
     """Dropout's draw: where the wrapping product of two lanes' bits reaches `threshold`."""
     limit = b.bitcast(emit_splat(b, b.bitcast(threshold, FLOAT)), BITS)
     return b.icmp_signed(">=", b.mul(b.bitcast(keys, BITS), b.bitcast(others, BITS)), limit)
-
-
-@instruction(MASK, INTS32, types.int64, types.int32, types.int32)
-def survives(b: Any, keys: Any, index: Any, key: Any, threshold: Any) -> Any:
-    """Dropout's draw: where `keys[index + lane]·key`, wrapped to 32 bits, reaches `threshold`."""
-    own = b.bitcast(emit_load(b, b.bitcast(keys, FLOAT.as_pointer()), index), BITS)
-    key, threshold = (b.bitcast(emit_splat(b, b.bitcast(x, FLOAT)), BITS) for x in (key, threshold))
-    return b.icmp_signed(">=", b.mul(own, key), threshold)
-
-
-@instruction(INTS32, FLOATS)
-def as_int32s(b: Any, pointer: Any) -> Any:
-    return b.bitcast(pointer, INT.as_pointer())
 
 
 @instruction(types.boolean, FLOATS)
