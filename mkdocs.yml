@@ -84,6 +84,7 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_options: {trim_doctest_flags: false}  # for hooks/copying.py
             docstring_section_style: list
             heading_level: 3
             line_length: 72

@@ -5,7 +5,7 @@
   const lastTwo = name => name.replace(/^graphattn\./i, "ga.").split(".").slice(-2).join(".");
 
   const rewrite = query => query
-    .replace(/neighbor|color|center|gray/gi, word => BRITISH[word.toLowerCase()])
+    .replace(/\b(neighbor|color|center|gray)(?=(hood)?s?\b)/gi, word => BRITISH[word.toLowerCase()])
     .replace(/^\s*\w+\s*$/, word => exactFirst(word.trim()))
     .replace(/\b[a-z]\w*(\.[a-z]\w*)+/gi, name => exactFirst(lastTwo(name)))
     .replace(/(?:^|\s)(?:--?|[–—])([a-z][\w-]*)/gi,

@@ -28,13 +28,14 @@ BLOCK = re.compile(
     r"<pre><span></span><code>(?P<code>.*?)</code></pre></div>",
     re.DOTALL,
 )
+DOCTEST_FLAG = re.compile(r' *<span class="c1"># doctest:[^<]*</span>')
 
 
 def on_page_content(content, **_):
     above = set()
 
     def rewrite(block):
-        classes, shown = block["classes"].split(), block["code"]
+        classes, shown = block["classes"].split(), DOCTEST_FLAG.sub("", block["code"])
         text = html.unescape(re.sub(r"<[^>]+>", "", shown))
         notes = [block["why"][0].upper() + block["why"][1:]] if block["why"] else []
         if text.startswith(">>> "):
@@ -43,6 +44,8 @@ def on_page_content(content, **_):
             imports, _ = lacks(text, ())
             shown = "".join(map(_at_a_prompt, imports)) + shown
             text = "\n".join([*imports, text])
+            if "+SKIP" in block["code"]:
+                notes.append("Needs the data, files or library that it names")
         elif "doc-signature" in classes or ("language-text" in classes and not block["title"]):
             classes.append("no-copy")
         elif "language-console" in classes:

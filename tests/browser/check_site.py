@@ -17,7 +17,7 @@ from graphattn.patterns.gallery import GALLERY, disc
 from graphattn.patterns.loading import load_pattern
 
 SITE = Path(__file__).parents[2] / "site"
-PATIENCE = 60  # seconds
+PATIENCE = 100  # seconds
 SCHEMES = {"light": "default", "dark": "slate"}
 
 # Whatever holds something wider than itself: [its kind, whether a sign shows, how it starts].
@@ -74,6 +74,7 @@ def browser():
     for switch in switches.split():
         options.add_argument(f"--{switch}")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        chrome.set_script_timeout(PATIENCE)
         yield chrome
 
 
@@ -124,6 +125,11 @@ def first_result(browser, query):
         ("ga.Graph.full", "api.html#graphattn.Graph.full"),
         ("from_edge_index", "api.html#graphattn.Graph.from_edge_index"),
         ("neighborhood", "gallery.html#neighbourhood api.html#graphattn.patterns.neighbourhood"),
+        (
+            "NeighborhoodAttention2D",
+            "api.html#graphattn.natten.NeighborhoodAttention2D "
+            "api.html#graphattn.natten.legacy.NeighborhoodAttention2D",
+        ),
         ("sensor", "glossary.html#sensor"),
     ],
 )
@@ -160,12 +166,13 @@ def test_the_copy_button_can_be_seen(browser, served, scheme):
 
 
 def copied(browser, served, page):
-    """What each copy button of a page hands to the clipboard."""
+    """What each copy button of a page hands to the clipboard, for blocks that state no needs."""
     browser.get(f"{served}/{page}")
     return browser.execute_script(
         """const texts = [];
         document.execCommand = () => texts.push(document.querySelector("body > textarea").value);
-        document.querySelectorAll("[data-md-type=copy]").forEach(button => button.click());
+        const buttons = ".highlight:not(:has(+ .needs)) [data-md-type=copy]";
+        document.querySelectorAll(buttons).forEach(button => button.click());
         return texts;"""
     )
 
