@@ -201,8 +201,11 @@ def pair(f: Frame, block: Block, x: Rows, y: Rows, dim: int, scale: float) -> No
 
 def mix(f: Frame, block: Block, x: Rows, y: Rows, dim: int, scale: float) -> None:
     for start in range(0, f.sensors, DEPTH):
+        span = start, min(DEPTH, f.sensors - start)
         for row in range(0, f.lanes, 6):
-            _mix_rows(row, f.lanes, block, x, y, dim, (start, min(DEPTH, f.sensors - start)), scale)
+            # Prefetching twice makes up for what is dropped; more often evicts the rows in use.
+            source = y if row < 12 else Rows(y.table, y.table)
+            _mix_rows(row, f.lanes, block, x, source, dim, span, scale)
 
 
 def scatter(f: Frame, block: Block, x: Rows, y: Rows, dim: int, scale: float) -> None:
