@@ -1,10 +1,10 @@
 """Routed DINOv2 beyond `graphattn bench`: a real task, fine-tuning, memory and the pictures.
 
-python benchmarks/routed.py matching PHOTO...
-python benchmarks/routed.py training PHOTO
-python benchmarks/routed.py memory PHOTO
-python benchmarks/routed.py features PHOTO --output docs/routed-features.jpg
-python benchmarks/routed.py curve BENCH.json... --output docs/routed-curve.png
+python -m benchmarks.routed matching PHOTO...
+python -m benchmarks.routed training PHOTO
+python -m benchmarks.routed memory PHOTO
+python -m benchmarks.routed features PHOTO --output docs/routed-features.jpg
+python -m benchmarks.routed curve BENCH.json... --output docs/routed-curve.png
 """
 
 import argparse

@@ -45,7 +45,7 @@ class ViT:
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         family = huggingface if name.startswith(huggingface.PREFIX) else baseline
-        self.usual_size, self.mean, self.std = family.expected_input(name)
+        _, self.mean, self.std = family.expected_input(name)
         self.net: nn.Module = family.backbone(name).eval().to(device, dtype)
         self.patch: tuple[int, ...] = patch_projection(self.net).stride  # type: ignore[assignment]
         self.device, self.dtype = device, dtype

@@ -34,6 +34,9 @@ class EdgeList:
     plans: Plans = field(default_factory=Plans)
     """The edges as other devices and the back ends hold them."""
 
+    def __deepcopy__(self, memo: object) -> "EdgeList":
+        return self  # it never changes
+
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         if device == self.sensor.device:
             return self.sensor, self.update

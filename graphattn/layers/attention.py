@@ -20,7 +20,7 @@ from graphattn.layers.linear import quickly
 from graphattn.layers.places import rotated
 from graphattn.layers.position import bias_for, make_bias
 from graphattn.layers.probe import pattern_of
-from graphattn.layers.tokens import Nodes, as_nodes
+from graphattn.layers.tokens import Nodes, as_edge_features, as_nodes
 from graphattn.operators import OPERATORS
 from graphattn.operators.arguments import check_shared
 from graphattn.operators.base import declared
@@ -185,7 +185,7 @@ class GraphAttention(nn.Module):
 
         named: dict[str, Any] = {}
         edge_bias = self._edge_bias(form, edge_features, v)
-        if self.bias is not None:
+        if self.bias is not None and not (graph is None and self._lays_another_pattern(form)):
             tables, by_edge = bias_for(self.bias, form, updates.grid, sensors.grid, v, self.heads)
             named["bias"] = tables
             if by_edge is not None:
@@ -221,18 +221,23 @@ class GraphAttention(nn.Module):
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # Format 1 gave a user's builder no position bias, and its weights hold no table.
-        users = self.bias_kind == "auto" and not isinstance(self.builder, Tiled | Fixed | Heads)
-        if (
-            users
-            and f"{prefix}v.weight" in state_dict
-            and f"{prefix}bias.tables.0" not in state_dict
-        ):
-            if self.bias is not None:
-                warnings.warn(
-                    f"{prefix}bias is not among the weights, so the layer has none", stacklevel=2
-                )
+        lacks = f"{prefix}v.weight" in state_dict and f"{prefix}bias.tables.0" not in state_dict
+        if lacks and self._bias_is_guessed():
+            warnings.warn(f"{prefix}bias is not among the weights, so it is removed", stacklevel=2)
             self.bias = None
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _bias_is_guessed(self) -> bool:
+        """Whether it has a position bias only because a trial of its builder gave a pattern."""
+        unknown = not isinstance(self.builder, Tiled | Fixed | Heads)
+        return self.bias is not None and self.bias_kind == "auto" and unknown
+
+    def _lays_another_pattern(self, form: Form) -> bool:
+        bias: Any = self.bias
+        if not self._bias_is_guessed() or bias.fits(form):
+            return False
+        warnings.warn("the builder gave another graph than its pattern, so no bias", stacklevel=2)
+        return True
 
     def _patterns(self) -> list[str | None] | None:
         if self.bias_kind == "none" or not declared(self.op, "takes_bias"):
@@ -284,20 +289,14 @@ class GraphAttention(nn.Module):
             k = rearrange(sensors.features, "b n (h d) -> b h n d", h=split)
         inputs = q, k
         if self.q is not None and self.k is not None:
-            q, k = (
-                self._heads(self.q, updates, self.heads),
-                self._heads(self.k, sensors, self.kv_heads),
-            )
+            q = self._heads(self.q, updates, self.heads)
+            k = self._heads(self.k, sensors, self.kv_heads)
         if self.rope:
             q, k = rotated(q, updates.grid, updates.grid), rotated(k, sensors.grid, updates.grid)
-        other = (
-            (None, updates.mask)
-            if sensors is updates
-            else (sensors.grid, updates.mask, sensors.mask)
-        )
-        return Tokens(q, k, *inputs, updates.grid, *other), self._heads(
-            self.v, sensors, self.kv_heads
-        )
+        tokens = Tokens(q, k, *inputs, updates.grid, mask=updates.mask)
+        if sensors is not updates:
+            tokens = tokens._replace(sensor_grid=sensors.grid, sensor_mask=sensors.mask)
+        return tokens, self._heads(self.v, sensors, self.kv_heads)
 
     def _heads(self, projection: nn.Module, nodes: Nodes, heads: int) -> Tensor:
         projected = quickly(projection, nodes.features)
@@ -327,21 +326,9 @@ class GraphAttention(nn.Module):
             return None
         if self.edge is None:
             raise InputError("edge_features= needs a layer that was made with edge_dim=")
-        if (
-            not isinstance(features, Tensor)
-            or features.ndim not in (2, 3)
-            or features.shape[-1] != self.edge_dim
-        ):
-            given = (
-                tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            )
-            raise InputError(
-                f"edge_features= must have shape (edges, {self.edge_dim}) or "
-                f"(batch, edges, {self.edge_dim}), got {given}"
-            )
+        features = as_edge_features(features, self.edge_dim, v)
         check_shared(form, "edge_features=")
-        check_device("edge_features=", features, "x", v)
-        bias: Tensor = self.edge(features if autocasting(v.device) else features.to(v.dtype))
+        bias: Tensor = self.edge(features)
         return bias[:, None] if bias.ndim == 2 else bias.transpose(0, 1)
 
     def _check_used(self, used: list[str], dropout: float, edge_bias: bool) -> None:

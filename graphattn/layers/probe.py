@@ -12,7 +12,7 @@ from graphattn.forms.tiles import Misfit
 from graphattn.graphs.builders.heads import Tokens, build
 from graphattn.patterns.lattice import period
 
-_TRIALS = (((4, 4), (6, 8)), ((16,), (24,)), ((2, 2, 2), (4, 2, 6)))
+_TRIALS = (((4, 6), (20, 24)), ((6,), (400,)), ((2, 2, 3), (6, 8, 10)))
 
 
 def pattern_of(
@@ -23,21 +23,23 @@ def pattern_of(
     A copy of it is tried on empty batches, so it does no work and keeps no trace of them.
     """
 
-    def trial(own: Grid, may_refit: bool = True) -> str | None:
+    def trial(own: Grid, may_refit: bool = True) -> set[str | None]:
+        """Empty if the builder fails."""
         x = torch.empty(0, heads, leaders + math.prod(own), dim, device="cpu")
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 form = build(copy.deepcopy(builder).eval(), Tokens(x, x, x, x, own))
         except Misfit as error:
-            return trial(_fitting(error.pattern), False) if may_refit and error.pattern else None
-        except Exception:  # a builder that needs real tokens, or other axes, lays no pattern here
-            return None
-        pattern: str | None = getattr(form, "pattern", None)
-        return pattern
+            return trial(_fitting(error.pattern), False) if may_refit and error.pattern else set()
+        except Exception:  # it needs real tokens, or other axes
+            return set()
+        return {getattr(form, "pattern", None)}
 
-    for grids in _TRIALS if grid is None else [(grid,)]:
-        if (found := set(map(trial, grids))) != {None}:
-            return found.pop() if len(found) == 1 else None
+    for grids in _TRIALS:
+        if grid is None or len(grid) == len(grids[0]):
+            found = {pattern for own in (grids[0], grid or grids[1]) for pattern in trial(own)}
+            if found:
+                return found.pop() if len(found) == 1 else None
     return None
 
 

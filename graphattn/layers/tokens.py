@@ -1,4 +1,4 @@
-"""A layer's input, checked and flattened into nodes."""
+"""A layer's input, checked: nodes, flattened, and features on edges."""
 
 import math
 from collections.abc import Sequence
@@ -60,3 +60,14 @@ def as_nodes(
         raise InputError(f"the padding mask has {len(mask)} samples but {name} has {len(x)}")
     mask = mask.flatten(1)
     return Nodes(x.flatten(1, -2).masked_fill(~mask[..., None], 0), sizes, mask)
+
+
+def as_edge_features(features: object, dim: int | None, like: Tensor) -> Tensor:
+    shape = tuple(features.shape) if isinstance(features, Tensor) else ()
+    if not isinstance(features, Tensor) or len(shape) not in (2, 3) or shape[-1] != dim:
+        raise InputError(
+            f"edge_features= must have shape (edges, {dim}) or (batch, edges, {dim}), "
+            f"got {shape or type(features).__name__}"
+        )
+    check_device("edge_features=", features, "x", like)
+    return features.to(like.dtype)

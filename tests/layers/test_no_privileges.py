@@ -236,8 +236,15 @@ def test_a_builder_that_lays_a_pattern_gets_its_bias(pattern, bias):
     assert torch.equal(own(x), built_in(x))
 
 
-def test_a_builder_whose_pattern_follows_the_grid_has_no_bias():
-    layer = ga.GraphAttention(8, 2, Lays(lambda grid: window(grid[0] // 2)))
+def test_a_builder_that_changes_its_pattern_late_runs_without_its_bias():
+    layer = ga.GraphAttention(8, 2, Lays(lambda grid: "cross" if grid[0] == 1 else "octagon"))
+    with pytest.warns(UserWarning, match="another graph than its pattern"):
+        assert layer(torch.randn(1, 1, 6, 8)).shape == (1, 1, 6, 8)
+
+
+@pytest.mark.parametrize("grid", [None, (8, 8)])
+def test_a_builder_whose_pattern_follows_the_grid_has_no_bias(grid):
+    layer = ga.GraphAttention(8, 2, Lays(lambda grid: window(grid[0] // 2)), grid=grid)
     assert layer.bias is None
     assert layer(torch.randn(1, 8, 6, 8)).shape == (1, 8, 6, 8)
 
