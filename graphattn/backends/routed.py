@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.call import Call, Dot, Dropout, ungrouped
+from graphattn.backends.numba.pool import new_floats
 from graphattn.forms.grouped import gather, present
 from graphattn.forms.routed import Routes
 from graphattn.tensors.precision import wide
+from graphattn.tensors.tracing import is_eager
 
 TAME = 1e15
 """For the choice, a larger feature counts as 0, as does one that is not finite."""
@@ -73,7 +75,10 @@ def _seated(form: Routes, x: Tensor) -> Tensor:
     seats = F.pad(form.seats(), (0, groups)).clamp(min=0)
     sample, head = (torch.arange(count, device=x.device) for count in (batch, heads))
     rows = (sample[:, None, None] * sensors + seats) * heads + head[:, None]
-    out = x.transpose(1, 2).flatten(0, 2).index_select(0, rows.flatten()).view(*rows.shape, dim)
+    flat, room = x.transpose(1, 2).flatten(0, 2), None
+    if x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and is_eager(x):
+        room = new_floats(rows.numel(), dim)
+    out = torch.index_select(flat, 0, rows.flatten(), out=room).view(*rows.shape, dim)
     end = form.global_tokens + groups * size
     out[:, :, sensors:end] = 0
     sums = torch.unflatten(out[:, :, form.global_tokens : end], 2, (groups, size)).sum(

@@ -1,13 +1,17 @@
 """Fused SIMD kernels for the CPU. Numba itself loads when the first call could use them."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
 from graphattn.backends import fused
 from graphattn.backends.call import Call
 from graphattn.backends.numba import forks  # noqa: F401 (it must watch from the start)
-from graphattn.backends.routed import Question
 from graphattn.backends.table import Table
 from graphattn.tensors.private import constant
+
+if TYPE_CHECKING:
+    from graphattn.backends.routed import Question
 
 
 def refusal(call: Call) -> str | None:
@@ -20,7 +24,7 @@ def refusal_for(v: Tensor) -> str | None:
     return fused.refusal(v) or _problem()
 
 
-def route(asked: Question) -> tuple[Tensor, Tensor]:
+def route(asked: "Question") -> tuple[Tensor, Tensor]:
     from graphattn.backends.numba.routing import KERNEL
 
     members, ranking = KERNEL.results(asked, asked.q)
