@@ -40,7 +40,12 @@ class Kernel:
         check_box([max(axis) - min(axis) + 1 for axis in axes])
 
     def shift(self, *steps: int) -> Kernel:
-        """The kernel moved by one number of cells for each axis."""
+        """The kernel moved by `steps`, one number of cells for each axis.
+
+        Examples:
+            >>> Kernel(Shape([0]), Shape([-1, 0])).shift(5).sensor
+            Shape([(4,), (5,)])
+        """
         return Kernel(self.update.shift(*steps), self.sensor.shift(*steps))
 
     def __str__(self) -> str:

@@ -101,6 +101,13 @@ class Pattern:
         `H` is a cell that hears without being sensed. Spaces are optional. A blank line separates
         the slices of 3-D art, and a line `---` starts another kernel in the same frame.
 
+        Args:
+            text: The art, with a line for each row.
+            ndim: The number of axes.
+            lattice: As in `Pattern`.
+            offset: As in `Pattern`.
+            border: As in `Pattern`.
+
         Examples:
             >>> Pattern.from_ascii("s s U", ndim=1).kernels[0].sensor
             Shape([(-2,), (-1,), (0,)])
@@ -126,7 +133,12 @@ class Pattern:
         return make_report(self, grid)
 
     def to_dict(self) -> dict[str, Any]:
-        """The pattern as lists, numbers and strings, ready for JSON or TOML."""
+        """The pattern as lists, numbers and strings, ready for JSON or TOML.
+
+        Examples:
+            >>> Pattern.from_ascii("s U", ndim=1).to_dict()["kernels"]
+            [{'update': [[0]], 'sensor': [[-1], [0]]}]
+        """
         kernels = [
             {"update": _lists(kernel.update), "sensor": _lists(kernel.sensor)}
             for kernel in self.kernels
@@ -136,7 +148,13 @@ class Pattern:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Pattern:
-        """The pattern that `to_dict` described."""
+        """The pattern that `to_dict` described as `data`.
+
+        Examples:
+            >>> pattern = Pattern.from_ascii("s U s")
+            >>> Pattern.from_dict(pattern.to_dict()) == pattern
+            True
+        """
         try:
             for key in data:
                 check_choice("pattern field", key, ("kernels", "lattice", "offset", "border"))

@@ -71,13 +71,29 @@ class Shape:
 
     @classmethod
     def box(cls, *sizes: int) -> Shape:
-        """A full box around the origin, which is cell `size // 2` along each axis."""
+        """A full box around the origin, which is cell `size // 2` along each axis.
+
+        Args:
+            *sizes: The number of cells along each axis.
+
+        Examples:
+            >>> Shape.box(1, 3)
+            Shape([(0, -1), (0, 0), (0, 1)])
+        """
         check_box([check_count("each side of a box", size) for size in sizes])
         return cls(itertools.product(*(range(-(n // 2), n - n // 2) for n in sizes)))
 
     @classmethod
     def from_mask(cls, mask: ArrayLike) -> Shape:
-        """The true cells of a boolean array, centred on the origin as `box` is."""
+        """The true cells of a boolean array, centred on the origin as `box` is.
+
+        Args:
+            mask: Booleans with 1, 2 or 3 axes.
+
+        Examples:
+            >>> Shape.from_mask([True, False, True])
+            Shape([(-1,), (1,)])
+        """
         array = np.asarray(mask)
         check_box(array.shape)
         if not np.isin(array, (0, 1)).all():
@@ -86,7 +102,16 @@ class Shape:
 
     @classmethod
     def from_ascii(cls, text: str, ndim: int = 2) -> Shape:
-        """The `#` cells of art drawn with `#` and `.`, centred on the origin as `box` is."""
+        """The `#` cells of art drawn with `#` and `.`, centred on the origin as `box` is.
+
+        Args:
+            text: A line for each row. A blank line separates the slices of 3-D art.
+            ndim: The number of axes.
+
+        Examples:
+            >>> Shape.from_ascii("# . #")
+            Shape([(0, -1), (0, 1)])
+        """
         lines = art.numbered_lines(text)
         cells = art.parse(lines, {"#": "a cell"}, ndim)
         filled = [(number, line.replace(art.EMPTY, "#")) for number, line in lines]
@@ -95,7 +120,17 @@ class Shape:
 
     @classmethod
     def from_predicate(cls, inside: Callable[..., object], reach: int, ndim: int = 2) -> Shape:
-        """The cells within `reach` of the origin on every axis for which `inside(*cell)` holds."""
+        """The cells within `reach` of the origin on every axis for which `inside(*cell)` holds.
+
+        Args:
+            inside: Takes one offset for each axis.
+            reach: The largest offset to try.
+            ndim: The number of axes.
+
+        Examples:
+            >>> Shape.from_predicate(lambda row, column: row == column, reach=1)
+            Shape([(-1, -1), (0, 0), (1, 1)])
+        """
         check_box([2 * check_count("reach", reach, 0) + 1] * check_ndim(ndim))
         cells = itertools.product(range(-reach, reach + 1), repeat=ndim)
         return cls(cell for cell in cells if inside(*cell))
@@ -106,12 +141,22 @@ class Shape:
         return len(self.cells[0]) if self.cells else 0
 
     def shift(self, *steps: int) -> Shape:
-        """The shape moved by one number of cells for each axis."""
+        """The shape moved by `steps`, one number of cells for each axis.
+
+        Examples:
+            >>> Shape.box(1, 1).shift(2, -1)
+            Shape([(2, -1)])
+        """
         move = as_cell(steps, "a shift", self.ndim or None)
         return Shape(tuple(map(operator.add, cell, move)) for cell in self)
 
     def dilate(self, by: int | Shape = 1) -> Shape:
-        """The shape grown by `by` cells in every direction, or by a copy of `by` at each cell."""
+        """The shape grown by `by` cells in every direction, or by a copy of `by` at each cell.
+
+        Examples:
+            >>> Shape.box(2, 2).dilate(1) == Shape.box(4, 4)
+            True
+        """
         if not self.cells:
             return self
         if not isinstance(by, Shape):
@@ -122,17 +167,36 @@ class Shape:
         return Shape(np.unique(sums.reshape(-1, self.ndim), axis=0).tolist())
 
     def spread(self, step: int) -> Shape:
-        """The shape with its cells `step` apart, as in a dilated convolution."""
+        """The shape with its cells `step` apart, as in a dilated convolution.
+
+        Examples:
+            >>> print(Shape.box(1, 3).spread(2))
+            # . # . #
+        """
         check_count("a spread's step", step)
         return Shape([number * step for number in cell] for cell in self)
 
     def mirror(self, axis: int = -1) -> Shape:
-        """The shape reflected through the origin along `axis`."""
+        """The shape reflected through the origin along `axis`.
+
+        Examples:
+            >>> Shape([(1, 2)]).mirror()
+            Shape([(1, -2)])
+        """
         axis = self._axis(axis)
         return Shape((*cell[:axis], -cell[axis], *cell[axis + 1 :]) for cell in self)
 
     def rotate(self, turns: int = 1, axes: tuple[int, int] = (-2, -1)) -> Shape:
-        """The shape after anticlockwise quarter turns about the origin, as `numpy.rot90`."""
+        """The shape after anticlockwise quarter turns about the origin, as `numpy.rot90`.
+
+        Args:
+            turns: How many quarter turns.
+            axes: The two axes of the plane to turn in.
+
+        Examples:
+            >>> Shape.box(1, 3).rotate() == Shape.box(3, 1)
+            True
+        """
         first, second = (self._axis(axis) for axis in axes)
         if first == second:
             raise InputError(f"a rotation needs two different axes, got {axes}")

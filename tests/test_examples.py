@@ -129,6 +129,13 @@ def test_what_a_block_lacks(code, imports, needed):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_shell_blocks_have_no_comments(page):
+    """At a prompt, zsh takes a comment for arguments."""
+    for block in blocks(page, "bash", "sh", "shell"):
+        assert not re.search(r"(^|\s)# ", block["code"]), block["code"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_and_flags_in_pages_exist(page):
     commands = typer.main.get_command(build_app()).commands
     for block in blocks(page, "bash", "sh", "shell", "console"):

@@ -20,7 +20,7 @@ from graphattn.patterns import Pattern
 
 BATCH, HEADS, GRID, OTHER_GRID = 2, 4, (5, 7), (3, 9)
 NODES, OTHERS = 35, 27
-COMPLETE = ("torch", "dgl")
+COMPLETE = ("torch", "dgl", "numba")
 
 
 def edge_list(sensors, updates, weighted):

@@ -34,7 +34,7 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
     k, (batch, heads, groups, size) = _whole_vectors(asked.k), members.shape
     sensors, dim = k.shape[2:]
     real = (
-        torch.ones(1, sensors, dtype=torch.bool) if asked.sensor_mask is None else asked.sensor_mask
+        k.new_ones(1, sensors, dtype=torch.bool) if asked.sensor_mask is None else asked.sensor_mask
     )
     real = real[:, asked.leaders :].expand(batch, -1)
     order = asked.leaders + (~real).argsort(dim=1, stable=True)
@@ -47,10 +47,25 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
     _memory, scratch = allocate(
         tasks, keys=(sensors, dim), sample=(sensors, 0), heights=(1, sensors), vectors=(2, dim)
     )
-    sizes = batch * heads, heads, sensors, dim, groups, size, (groups - 1).bit_length()
-    places = strided(k), ints_at(counts), ints_at(members), floats_at(means)
-    launch(group_kernel.kernel, group_kernel.Job(tasks, *sizes, *places, **scratch))
-    return means, (counts[:, None] - size * torch.arange(groups)).clamp(0, size).float().log()
+    job = group_kernel.Job(
+        tasks=tasks,
+        planes=batch * heads,
+        heads=heads,
+        sensors=sensors,
+        dim=dim,
+        groups=groups,
+        size=size,
+        levels=(groups - 1).bit_length(),
+        k=strided(k),
+        real=ints_at(counts),
+        members=ints_at(members),
+        means=floats_at(means),
+        **scratch,
+    )
+    launch(group_kernel.kernel, job)
+    return means, (counts[:, None] - size * torch.arange(groups, device=k.device)).clamp(
+        0, size
+    ).float().log()
 
 
 def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) -> None:
@@ -69,10 +84,24 @@ def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) ->
         spare=(TILE_CELLS, dim),
         sums=(1, groups * WIDTH),
     )
-    sizes = batch * heads, heads, tiles, groups, asked.picks, dim
-    pair, scale = products_of(shared_products, False).pair, asked.q.shape[3] ** -0.5
-    places = strided(q), ints_at(cells), floats_at(means), floats_at(log_sizes), ints_at(ranking)
-    launch(vote_kernel.kernel, vote_kernel.Job(tasks, *sizes, scale, pair, *places, **scratch))
+    job = vote_kernel.Job(
+        tasks=tasks,
+        planes=batch * heads,
+        heads=heads,
+        tiles=tiles,
+        groups=groups,
+        picks=asked.picks,
+        dim=dim,
+        scale=asked.q.shape[3] ** -0.5,
+        pair=products_of(shared_products, False).pair,
+        q=strided(q),
+        cells=ints_at(cells),
+        means=floats_at(means),
+        log_sizes=floats_at(log_sizes),
+        ranking=ints_at(ranking),
+        **scratch,
+    )
+    launch(vote_kernel.kernel, job)
 
 
 def _whole_vectors(x: Tensor) -> Tensor:
