@@ -32,9 +32,9 @@ graph, op = {
     "an edge list": (ga.Graph.from_edge_index(torch.randint(256, (2, 999)), 256), "dot"),
     "Top-k within a pattern": (ga.TopK(4, within="octagon"), "gat"),
 }[sys.argv[1]]
-layer, start = ga.GraphAttention(32, 2, graph, op), time.perf_counter()
+layer, start = ga.GraphAttention(32, 2, graph, op), time.process_time()
 layer(x).sum().backward()
-print(time.perf_counter() - start)
+print(time.process_time() - start)
 """
 
 
@@ -132,7 +132,7 @@ def compiling() -> None:
             command = [sys.executable, "-c", FIRST_CALL, case]
             environment = os.environ | {"NUMBA_CACHE_DIR": cache}
             first, cached = (float(subprocess.check_output(command, env=environment)) for _ in "12")
-            print(f"the first call on {case}: {first:.1f} s, and {cached:.2f} s from the cache")
+            print(f"the first call on {case}: {first:.1f} s of CPU, and {cached:.2f} s from the cache")
 
 
 def side_by_side() -> None:
