@@ -145,6 +145,7 @@ class _Tensors(Tensors):
         }
         rows: dict[str, Any] = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
         _memory, scratch = room(self.tasks, x.starts)
+        rows.update(scratch)
         uncached = self.sensors * (self.key_dim + self.value_dim) > _CACHED_FLOATS
         narrow = max(self.key_dim, self.value_dim) <= _WIDEST_FETCHED
         job = kernels.Job(
@@ -162,7 +163,7 @@ class _Tensors(Tensors):
             scale=x.scale,
             softmax=int(x.softmax),
             dropout=self.dropout(),
-            **rows | scratch,
+            **rows,
         )
         launch(kernel, job)
 
@@ -196,7 +197,7 @@ def _rows(packing: bool, *tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _of_all_parts(sums: Tensor, batch: int) -> Tensor:
-    first, *others = sums.split(batch)
+    first, *others = torch.split(sums, batch)
     for other in others:
         first += other
     return first

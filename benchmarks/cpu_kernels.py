@@ -1,6 +1,6 @@
 """The CPU kernels' figures that `graphattn bench` does not give.
 
-python benchmarks/kernels.py [scaling] [batch_of_one] [compiling] [side_by_side] [tiling]
+python benchmarks/cpu_kernels.py [scaling] [batch_of_one] [compiling] [side_by_side] [tiling]
 """
 
 import os
@@ -132,7 +132,9 @@ def compiling() -> None:
             command = [sys.executable, "-c", FIRST_CALL, case]
             environment = os.environ | {"NUMBA_CACHE_DIR": cache}
             first, cached = (float(subprocess.check_output(command, env=environment)) for _ in "12")
-            print(f"the first call on {case}: {first:.1f} s of CPU, and {cached:.2f} s from the cache")
+            print(
+                f"the first call on {case}: {first:.1f} s of CPU, and {cached:.2f} s from the cache"
+            )
 
 
 def side_by_side() -> None:
