@@ -58,11 +58,13 @@ def images_a_second(data: str) -> None:
     """Batches of recipe `gha` on one core, with the two seedings taking turns."""
     import torch
 
+    from graphattn.cli.heap import keep_freed_memory
     from graphattn.data import augment, open_dataset
     from graphattn.data.loading import Batches, Job
     from graphattn.images.preprocessing import Preprocessing
     from graphattn.training import load_config
 
+    keep_freed_memory()
     torch.set_num_threads(1)
     config = load_config(None, {"recipe": "gha", "augment.flip": True})
     dataset, view = open_dataset(data), Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3)

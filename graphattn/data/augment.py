@@ -157,7 +157,7 @@ def shift_and_flip(pixels: Tensor, shift: int, flip: bool) -> Tensor:
     columns = (torch.arange(width) + right).clamp(0, width - 1)
     if flip:
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-    rows += torch.arange(count)[:, None] * height
     rows, columns = (t.to(pixels.device, non_blocking=pixels.is_cuda) for t in (rows, columns))
-    sources = rows[:, :, None] * width + columns[:, None, :]
-    return pixels.reshape(-1, channels).index_select(0, sources.flatten()).view(pixels.shape)
+    sources = (rows[:, :, None] * width + columns[:, None, :]).view(count, 1, -1)
+    planes = pixels.permute(0, 3, 1, 2).flatten(2).gather(2, sources.expand(-1, channels, -1))
+    return planes.view(count, channels, height, width).permute(0, 2, 3, 1)

@@ -98,7 +98,7 @@ class Preprocessing:
     def standardize(self, scaled: Tensor) -> Tensor:
         """Normalise `(batch, channels, height, width)` pixels that run from 0 to 1."""
         mean, std = self._statistics(scaled)
-        return (scaled - mean) / std
+        return (scaled - mean).div_(std)
 
     def restore(self, inputs: Tensor) -> Tensor:
         """The inverse of `standardize`."""

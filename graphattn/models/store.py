@@ -156,7 +156,7 @@ def save(
     Examples:
         >>> import graphattn as ga
         >>> model = ga.create_model("pat_nano", num_classes=2)
-        >>> ga.save(model, "pets.safetensors", classes=["cat", "dog"])  # doctest: +SKIP
+        >>> ga.save(model, "pets.safetensors", classes=["cat", "dog"])
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"save takes an nn.Module and then a path, got a {type(model).__name__}")

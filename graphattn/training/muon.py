@@ -21,17 +21,18 @@ UPDATE_SIZE = 0.2
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """`(count, rows, columns)` with the same singular vectors, and singular values near 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    """`(count, rows, columns)` with the same singular vectors, and singular values near 1.
+
+    It is cheapest with no more rows than columns.
+    """
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
     if x.is_cuda and has_bfloat16(x.device):
         x = x.bfloat16()
     a, b, c = COEFFICIENTS
     for _ in range(ROUNDS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+    return x.to(matrices.dtype)
 
 
 class Muon(Optimizer):
@@ -52,18 +53,22 @@ class Muon(Optimizer):
         self.rest.step()
         group = self.param_groups[-1]
         lr, momentum = group["lr"], group["momentum"]
-        alike = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                alike[weight.shape].append(weight)
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-        for shape, weights in alike.items():
-            gradients = [weight.grad for weight in weights]
-            averages = [self.state[weight]["momentum"] for weight in weights]
-            torch._foreach_lerp_(averages, gradients, 1 - momentum)
-            ahead = torch.stack(gradients).lerp_(torch.stack(averages), momentum).flatten(2)
-            updates = orthogonalise(ahead).reshape(-1, *shape).unbind()
-            size = UPDATE_SIZE * max(ahead.shape[1:]) ** 0.5
-            torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-            torch._foreach_add_(weights, updates, alpha=-lr * size)
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients = [weight.grad for weight in weights]
+        averages = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        updates = [t.contiguous() for t in torch._foreach_lerp(gradients, averages, momentum)]
+        alike = defaultdict(list)  # views, which go through in one batch for each shape
+        for matrix in (update.flatten(1) for update in updates):
+            wide = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+            alike[wide.shape].append(wide)
+        for (_, longer), matrices in alike.items():
+            steps = orthogonalise(torch.stack(matrices)).mul_(UPDATE_SIZE * longer**0.5)
+            torch._foreach_copy_(matrices, steps.unbind())
+        torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+        torch._foreach_add_(weights, updates, alpha=-lr)

@@ -30,13 +30,14 @@ def test_singular_values_come_near_one_and_the_vectors_stay(shape):
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has its own since 2.9")
-def test_it_steps_as_torchs_does_and_takes_convolutions():
-    start = torch.randn(12, 27)
-    flat, kernel = nn.Parameter(start.clone()), nn.Parameter(start.clone().view(12, 3, 3, 3))
+@pytest.mark.parametrize("rows", [12, 50])
+def test_it_steps_as_torchs_does_and_takes_convolutions(rows):
+    start = torch.randn(rows, 27)
+    flat, kernel = nn.Parameter(start.clone()), nn.Parameter(start.clone().view(rows, 3, 3, 3))
     shared = {"lr": 0.1, "weight_decay": 0.2}
     theirs = torch.optim.Muon([flat], momentum=0.8, adjust_lr_fn="match_rms_adamw", **shared)
     ours = Muon([kernel], torch.optim.AdamW([{"params": []}], betas=(0.8, 0.9), **shared))
-    for gradient in torch.randn(4, 12, 27):
+    for gradient in torch.randn(4, rows, 27):
         flat.grad, kernel.grad = gradient, gradient.clone().view_as(kernel)
         theirs.step()
         ours.step()
