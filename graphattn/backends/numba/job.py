@@ -23,8 +23,16 @@ from graphattn.backends.numba.simd import (
 )
 
 # Addresses outside a kernel, and pointers inside it.
-FloatsAt = NewType("FloatsAt", int)
-IntsAt = NewType("IntsAt", int)
+if typing.TYPE_CHECKING:
+
+    class FloatsAt(int):
+        def __getitem__(self, index: int) -> float: ...
+
+    class IntsAt(int):
+        def __getitem__(self, index: int) -> int: ...
+
+else:
+    FloatsAt, IntsAt = NewType("FloatsAt", int), NewType("IntsAt", int)
 
 _FIELD_TYPES = {
     int: types.int64,
@@ -95,7 +103,7 @@ def feature_rows(tensor: Tensor) -> Tensor:
     return F.pad(tensor, (0, max(WIDTH - tensor.shape[-1], 0))).contiguous()
 
 
-def allocate(tasks: int, **shapes: tuple[int, int]) -> tuple[Tensor, dict[str, Scratch]]:
+def allocate(tasks: int, **shapes: tuple[int, int]) -> tuple[Tensor, dict[str, Any]]:
     """A `Scratch` for each `(rows, columns)`, and the memory, which must outlive the kernel.
 
     With 0 columns it is only a table of row pointers, for the kernel to fill.

@@ -32,6 +32,7 @@ _ZERO = ctypes.c_float(0)
 ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 """The same 0 for every node."""
 
+_Memory = tuple[Tensor, Scratches, dict[str, Scratch]]
 _MOST_KEPT_PAIRS = 2**15
 _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
@@ -142,7 +143,7 @@ def _narrowed(rows: Tensor, dim: int) -> Tensor:
 
 def room(
     tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
-) -> tuple[Tensor, Scratches, dict[str, Scratch]]:
+) -> _Memory:
     """The memory of a launch: what `attention` needs, and the kernel's `others`.
 
     Setting it up is a good part of a small call, so each thread keeps the small ones that it used.
@@ -153,13 +154,13 @@ def room(
 
 
 @cached
-def _kept_room(thread: int, *sizes: int, **others: tuple[int, int]) -> Any:
+def _kept_room(thread: int, *sizes: int, **others: tuple[int, int]) -> _Memory:
     return _room(*sizes, **others)
 
 
 def _room(
     tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
-) -> tuple[Tensor, Scratches, dict[str, Scratch]]:
+) -> _Memory:
     lanes, dim = min(whole_vectors(lanes), LANES_OF_A_BLOCK), max(dim, WIDTH)
     memory, scratch = allocate(
         tasks,

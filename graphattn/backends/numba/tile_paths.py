@@ -33,8 +33,8 @@ KERNEL = Kernel("cpu_tiles", tiles.Inputs, tiles.forward, tiles.backward, _new_r
 
 def _run_tiles(call: Call) -> Tensor:
     assert isinstance(call.form, Tiles)
-    biases = call.score.tables if isinstance(call.score, Dot) else None
-    biases = [bias.float() for bias in biases or () if bias is not None]
+    given = call.score.tables if isinstance(call.score, Dot) else None
+    biases = [bias.float() for bias in given or () if bias is not None]
     return _run(call, call.form.layout, biases=biases)
 
 
@@ -52,14 +52,10 @@ def _run_dense(call: Call) -> Tensor:
     exists, weights = call.form.matrices(call.v.device)
     if call.primitive == "weighted_sum":
         matrix = exists.float() if weights is None else torch.where(exists, weights.float(), 0)
+    elif weights is None or isinstance(call.score, Dot):
+        matrix = torch.where(exists, call.v.new_zeros((), dtype=torch.float32), -math.inf)
     else:
-        unweighted = weights is None or isinstance(call.score, Dot)
-        logits = (
-            call.v.new_zeros((), dtype=torch.float32)
-            if unweighted
-            else log_weights(weights.float())
-        )
-        matrix = torch.where(exists, logits, -math.inf)
+        matrix = torch.where(exists, log_weights(weights.float()), -math.inf)
     layout = "", pinned([call.form.updates]), pinned([call.form.sensors]), 0
     return _run(call, layout, matrix=matrix, update_mask=exists.any(3), sensor_mask=exists.any(2))
 

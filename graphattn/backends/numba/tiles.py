@@ -88,7 +88,8 @@ def backward(
             d_table = d_out.new_zeros(*planes, *cells)
         if walk.tiles:
             spills = Spills(walk, group.sensor, dk, dv)
-            sums = kernels.Sums(*spills.sums(), first_group, strided(d_table))
+            dk_sum, dv_sum = spills.sums()
+            sums = kernels.Sums(dk_sum, dv_sum, first_group, strided(d_table))
             t.launch(index, walk, d_rows, read, d_edges, dq, sums)
             spills.add()
             first_group = 0

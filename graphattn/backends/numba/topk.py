@@ -72,8 +72,11 @@ def backward(
         full["ranking_q"] = t.new_for_updates(t.ranking_q)
         full["ranking_k"] = t.new_for_sensors(t.ranking_k)
     d_tables = d_out.new_zeros(t.tasks, 2, *t.tables[0].shape) if t.tables else None
-    d_outs = d_out.split([t.updates, t.sensors], 2) if t.v is None else (feature_rows(d_out), None)
-    t.launch(kernels.backward, kept[0], *d_outs, full | {"tables": d_tables})
+    sums = full | {"tables": d_tables}
+    if t.v is None:
+        t.launch(kernels.backward, kept[0], d_out[..., : t.updates], d_out[..., t.updates :], sums)
+    else:
+        t.launch(kernels.backward, kept[0], feature_rows(d_out), None, sums)
     gradients = t.gradients(wanted, **full)
     if d_tables is not None:
         cells = slice(inputs.global_tokens, t.updates)
