@@ -20,8 +20,8 @@ def command(
     target: Annotated[
         str,
         typer.Argument(
-            help="A pattern (name or file), topk, topk-layer, knn, power-law, an .npz of edges, "
-            "a model, or a pretrained ViT as hf/OWNER/NAME or timm/NAME."
+            help="A pattern (name or file), topk, topk-layer, knn, routed, power-law, an .npz "
+            "of edges, a model, or a pretrained ViT as hf/OWNER/NAME or timm/NAME."
         ),
     ] = "octagon",
     grid: Annotated[

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from graphattn.bench.contest import OURS, Contest, Contestant, Setup, describe
 from graphattn.bench.cores import GRIDS, TOPK_SHARE, TOPK_TOLERANCE
 from graphattn.errors import InputError, by
-from graphattn.graphs.builders import KNN, GraphLike, TopK
+from graphattn.graphs.builders import KNN, GraphLike, Routed, TopK
 from graphattn.layers.attention import GraphAttention
 from graphattn.layers.linear import PREFER_ONEDNN, quickly
 from graphattn.models import PRESETS, create_model
@@ -61,6 +61,11 @@ def knn_layer(setup: Setup) -> Contest:
     return _layer(
         "9 nearest neighbours", KNN(9), "dot", grid, setup, beside if len(grid) == 2 else None
     )
+
+
+def routed_layer(setup: Setup) -> Contest:
+    setup = dataclasses.replace(setup, batch=setup.batch or 1, head_dim=setup.head_dim or 64)
+    return _layer("a routed graph", Routed(), "dot", setup.grid_or((74, 74)), setup, None)
 
 
 def topk_layer(setup: Setup) -> Contest:

@@ -20,6 +20,8 @@ def contest_for(target: str, setup: Setup) -> Contest:
         raise InputError(f"--within goes with topk or topk-layer, got the target {target!r}")
     if target == "knn":
         return modules.knn_layer(setup)
+    if target == "routed":
+        return modules.routed_layer(setup)
     if target == "power-law":
         nodes = setup.grid_or((20_000,))
         if len(nodes) > 1:
@@ -41,8 +43,8 @@ def _of_pattern(target: str, setup: Setup) -> Contest:
         pattern = load_pattern(target)
     except InputError as error:
         raise InputError(
-            f"{error}\nOther targets are topk, topk-layer, knn, power-law, an .npz of edges and "
-            f"the models {', '.join(PRESETS)}."
+            f"{error}\nOther targets are topk, topk-layer, knn, routed, power-law, an .npz of "
+            f"edges and the models {', '.join(PRESETS)}."
         ) from None
     make = modules.pattern_layer if setup.changes_layer else cores.pattern_core
     return make(target, pattern, setup)

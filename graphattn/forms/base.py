@@ -78,8 +78,8 @@ class Form:
 
     def with_masks(self, update_mask: Tensor | None, sensor_mask: Tensor | None) -> Self:
         """Without the edges of padding, beside any that it lacks already."""
-        update_mask = _both(self.update_mask, update_mask)
-        sensor_mask = _both(self.sensor_mask, sensor_mask)
+        update_mask = both(self.update_mask, update_mask)
+        sensor_mask = both(self.sensor_mask, sensor_mask)
         if update_mask is self.update_mask and sensor_mask is self.sensor_mask:
             return self
         return dataclasses.replace(self, update_mask=update_mask, sensor_mask=sensor_mask)
@@ -187,7 +187,7 @@ class Form:
         if not self.masked:
             return None
         sensor, update = self.edge_list(device)
-        live = _both(
+        live = both(
             None if self.sensor_mask is None else self.sensor_mask[:, None, sensor],
             None if self.update_mask is None else self.update_mask[:, None, update],
         )
@@ -215,7 +215,7 @@ def check_rows(values: Tensor, edges: int) -> None:
         )
 
 
-def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first is None or second is None or first is second:
         return second if first is None else first
     return first & second

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.forms.base import Form, Matrices
+from graphattn.forms.base import Form, Matrices, both
 from graphattn.forms.dense import looped
 from graphattn.forms.picking import picks, picks_of_each, top
 from graphattn.tensors.heads import one_head
@@ -48,6 +48,12 @@ class Ranked(Form):
 
     def batch_tensors(self) -> dict[str, Tensor]:
         return super().batch_tensors() | {"the graph's q": self.q}
+
+    def with_masks(self, update_mask: Tensor | None, sensor_mask: Tensor | None) -> Self:
+        """In a symmetric graph, a node that is padding on one side is so on both."""
+        if self.symmetrize != "none":
+            update_mask = sensor_mask = both(update_mask, sensor_mask)
+        return super().with_masks(update_mask, sensor_mask)
 
     def of_head(self, head: int, heads: int) -> Form:
         q, k = (one_head(x, head, heads) for x in (self.q, self.k))

@@ -43,6 +43,7 @@ def test_other_peers_agree(target):
         ("cross", {"dropout": 0.3}, "tiles/softmax_sum/dot"),
         ("topk", {"op": "dot", "dropout": 0.3, "mask": True}, "ranked/softmax_sum/dot"),
         ("topk", {"within": "octagon"}, "within/softmax_sum/additive"),
+        ("routed", {}, "tiles/softmax_sum/dot"),
         ("knn", {"op": "gin"}, "chosen/weighted_sum/own"),
         ("power-law", {"mask": True}, "edges/softmax_sum/dot"),
         ("power-law", {"op": "gat"}, "edges/softmax_sum/additive"),

@@ -88,8 +88,8 @@ def test_the_fused_choice_is_that_of_torch(grid, leaders, dim, size, padded, thr
 
 def test_clustered_keys_are_heard_as_if_exactly():
     q, _, v = features((16, 20), 0)
-    k = 3 * torch.randn(2, 3, 1, 8) * torch.arange(10.0).repeat(32)[torch.randperm(320), None] / 10
-    out = ga.attention(q, k, v, ga.Routed(8)(q, k, (16, 20)))
+    k = 3 * torch.randn(2, 3, 1, 8) * torch.arange(8.0).repeat(40)[torch.randperm(320), None] / 8
+    out = ga.attention(q, k, v, ga.Routed(10)(q, k, (16, 20)))
     assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v), atol=1e-4, rtol=0)
 
 

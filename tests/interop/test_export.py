@@ -11,7 +11,7 @@ from graphattn.cli import main
 from graphattn.errors import InputError
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.interop.export import export
-from graphattn.models.store import ImageClassifier, save
+from graphattn.models.store import ImageClassifier
 from graphattn.patterns import Pattern
 
 CLASSES = ("café", "猫", 'a "b", c')
@@ -26,7 +26,7 @@ def write_run(folder, name, options):
     model = ga.create_model(name, num_classes=3, img_size=VIEW.size, **options).eval()
     for parameter in model.parameters():  # fresh weights would leave the attention almost unseen
         parameter.data += 0.1 * torch.randn_like(parameter)
-    save(ImageClassifier(model, CLASSES, VIEW), folder / "model.safetensors")
+    ImageClassifier(model, CLASSES, VIEW).write(folder / "model.safetensors")
     return model
 
 
