@@ -6,12 +6,12 @@ each node. Within a pass, two kernels hand on nodes×nodes floats, for a few pla
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from graphattn.backends.fused import new_features
-from graphattn.backends.pairs import TopKSettings
 from graphattn.backends.triton import selection_kernels as selection
 from graphattn.backends.triton import topk_kernels as kernels
 from graphattn.backends.triton.launch import (
@@ -31,6 +31,13 @@ SCRATCH_PAIRS = 2**24
 """The size of a scratch matrix, unless one plane alone is larger."""
 _SIDE, _NOTES = int(selection.SIDE.value), int(selection.NOTES.value)
 _SCORES_OF_A_PROGRAM = 2048
+
+
+class TopKSettings(NamedTuple):
+    picks: int
+    symmetrize: str
+    self_loops: bool
+    binary: bool
 
 
 @dataclass(frozen=True)
