@@ -14,6 +14,8 @@ import graphattn as ga
 from graphattn.backends import dispatch, fused, triton
 from graphattn.backends.call import Additive, Dot
 from graphattn.backends.triton import cases, check
+from graphattn.backends.triton.tile_cases import TileCase
+from graphattn.backends.triton.topk_cases import TopKCase
 from graphattn.graphs.graph import form_of
 
 pytest.importorskip("triton", minversion="3.6")
@@ -37,7 +39,7 @@ def paths(device):
 
 
 def problem(call, dtype):
-    kind = cases.TopKCase if call.form.kind == "ranked" else cases.TileCase
+    kind = TopKCase if call.form.kind == "ranked" else TileCase
     return check.problem(call, kind, dtype)
 
 

@@ -1,9 +1,11 @@
 """Fused kernels for NVIDIA GPUs. Triton itself loads when the first kernel runs."""
 
+import functools
 import importlib.util
 import os
 
 import torch
+from torch.torch_version import TorchVersion
 
 from graphattn.backends import fused
 from graphattn.backends.call import Call
@@ -13,6 +15,7 @@ from graphattn.tensors.private import constant
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)
+_OLDEST_TRITON = (3, 6)
 
 
 def refusal(call: Call) -> str | None:
@@ -50,14 +53,23 @@ def status() -> str:
 def _device_problem(device: torch.device) -> str | None:
     if not _INSTALLED:
         return "Triton is not installed (it comes with torch's CUDA builds for Linux)"
-    if device.type == "cpu" and _interpreting():
-        return None
-    if device.type != "cuda":
+    if device.type != "cuda" and not (device.type == "cpu" and _interpreting()):
         return f"it runs on CUDA, or on the CPU with TRITON_INTERPRET=1, got tensors on {device}"
+    if (reason := _version_problem()) or device.type == "cpu":
+        return reason
     if torch.version.hip or not torch.cuda.is_available():
         return "it needs an NVIDIA GPU"
     if (capability := torch.cuda.get_device_capability(device)) < _OLDEST_GPU:
         return f"it needs compute capability 8.0 or newer, got {capability[0]}.{capability[1]}"
+    return None
+
+
+@functools.cache
+def _version_problem() -> str | None:
+    import triton
+
+    if TorchVersion(triton.__version__) < _OLDEST_TRITON:
+        return f"it needs Triton 3.6 or newer (torch 2.10 brings it), got {triton.__version__}"
     return None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphattn.backends import torch as plain_torch
 from graphattn.backends.call import Call
 from graphattn.backends.table import Table
-from graphattn.backends.triton.cases import PRESET_CASES, Case
+from graphattn.backends.triton.cases import Case
 from graphattn.tensors.precision import tf32_allowed
 from graphattn.tensors.private import constant
 from graphattn.tensors.tracing import aside
@@ -30,6 +30,8 @@ def problem(call: Call, kind: type[Case], dtype: torch.dtype) -> str | None:
 
 def survey(device: torch.device) -> list[str]:
     """What goes wrong with the kernels of the presets, in mixed and in full precision."""
+    from graphattn.backends.triton.table import PRESET_CASES
+
     dtypes = (torch.bfloat16, torch.float32)
     reasons = (_outcome(case, device, dtype) for case in PRESET_CASES for dtype in dtypes)
     return [reason for reason in reasons if reason]

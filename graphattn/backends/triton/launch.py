@@ -1,5 +1,6 @@
 """Handing tensors to a kernel, and starting it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from graphattn.backends.fused import new_features
@@ -21,16 +23,21 @@ STAGES = 1
 """No prefetching: the loops are short, and shared memory stays small at any head size."""
 _SMALLEST_BLOCK = 16  # of a tensor-core product
 _LARGEST_BLOCK = 64
+_WIDEST_VECTOR = 8
 
 
 class Features(NamedTuple):
-    """A `(batch, heads, nodes, dim)` tensor whose last stride is 1."""
+    """A `(batch, heads, nodes, dim)` tensor whose last stride is 1.
+
+    The strides are `varying`, and count in `unit`s of elements, which load as one vector.
+    """
 
     data: Tensor
     sample_stride: int
     head_stride: int
     node_stride: int
-    dim: int
+    unit: tl.constexpr
+    dim: tl.constexpr
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,9 @@ def step(function: Function) -> Function:
     return jitted
 
 
-def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """Make a kernel for `launch`. A new value of a `varying` argument does not compile it anew."""
-    return lambda function: triton.jit(function, do_not_specialize=list(varying))
+def kernel(*sizes: str) -> Callable[[Callable[..., None]], Any]:
+    """Make a kernel for `launch`. A new value of one of the `sizes` does not compile it anew."""
+    return lambda function: triton.jit(function, do_not_specialize=list(sizes))
 
 
 def plan_fields(q: Tensor, v: Tensor) -> tuple[int, int, int, str]:
@@ -64,7 +71,18 @@ def plan_fields(q: Tensor, v: Tensor) -> tuple[int, int, int, str]:
 def features(x: Tensor) -> Features:
     if x.stride(-1) != 1:
         x = new_features(x).copy_(x)
-    return Features(x, x.stride(0), x.stride(1), x.stride(2), x.shape[-1])
+    strides = [x.stride(axis) * (x.shape[axis] > 1) for axis in range(3)]
+    unit = math.gcd(_WIDEST_VECTOR, x.shape[3], *strides)
+    sample, head, node = (varying(stride // unit) for stride in strides)
+    return Features(x, sample, head, node, tl.constexpr(unit), tl.constexpr(x.shape[3]))
+
+
+def varying(number: int) -> int:
+    """`number` as a field of a tuple, for `steps.known` to read, so that no value compiles anew.
+
+    Triton compiles apart for a 1 and for a multiple of 16, and in a tuple cannot be told not to.
+    """
+    return 2 * number + 3
 
 
 def new_sums(like: Tensor) -> Tensor:
@@ -99,12 +117,20 @@ def blocks(count: int, size: int) -> int:
 
 
 def launch(
-    program: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int
+    program: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *args: Any,
+    warps: int,
+    **options: int,
 ) -> None:
-    """Only the grid's first axis may be long: CUDA ends the others at 65,535."""
+    """Only the grid's first axis may be long: CUDA ends the others at 65,535.
+
+    `options` are Triton's, such as `maxnreg`.
+    """
     if 0 in grid:
         return
     # Triton launches on the current device, wherever the tensors are. Its interpreter computes
     # with NumPy, which warns of the infinities that masked lanes hold.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-        program[grid](*args, num_warps=warps, num_stages=STAGES)
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device.index):
+        program[grid](*args, num_warps=warps, **{"num_stages": STAGES, **options})

@@ -35,12 +35,19 @@ class Block(NamedTuple):
 
 
 @step
+def known(field: tl.tensor) -> tl.tensor:
+    """The reverse of `launch.varying`."""
+    return (field >> 1) - 1
+
+
+@step
 def _places(
     x: Features, rows: "Rows | Block", chunk: tl.tensor, plan: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
     lanes = chunk * plan.chunk + tl.arange(0, plan.chunk)
-    start = x.data + rows.sample * x.sample_stride + rows.head * x.head_stride
-    pointers = start + rows.nodes[:, None] * x.node_stride + lanes[None, :]
+    plane = rows.sample * known(x.sample_stride) + rows.head * known(x.head_stride)
+    starts = (plane + rows.nodes * known(x.node_stride)) * x.unit
+    pointers = x.data + starts[:, None] + lanes[None, :]
     return pointers, rows.live[:, None] & (lanes < x.dim)[None, :]
 
 

@@ -10,8 +10,8 @@ from graphattn.backends.fused import DTYPES, new_features
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.table import Path, Table
 from graphattn.backends.triton import check, topk
-from graphattn.backends.triton.cases import TopKCase
 from graphattn.backends.triton.launch import INTERPRETED
+from graphattn.backends.triton.topk_cases import TopKCase
 from graphattn.forms.picking import picks
 from graphattn.forms.ranked import Ranked
 
