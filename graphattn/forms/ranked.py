@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -14,6 +15,7 @@ from graphattn.forms.dense import looped
 from graphattn.forms.picking import picks, picks_of_each, top
 from graphattn.tensors.heads import one_head
 from graphattn.tensors.precision import no_autocast, widened
+from graphattn.tensors.recomputing import in_blocks
 from graphattn.tensors.softmax import masked_softmax
 
 SYMMETRIES = ("none", "upper", "lower", "all")
@@ -66,6 +68,29 @@ class Ranked(Form):
         if self.sensor_mask is None:
             return self.sensors
         return self.sensor_mask.sum(-1)[:, None, None, None].clamp(min=1)
+
+    def in_blocks(
+        self, work: Callable[..., Tensor], tensors: Sequence[Tensor], size: int
+    ) -> Tensor:
+        """`recomputing.in_blocks` of `work(form, *tensors)`, with each block's part of the form."""
+        masks = [mask[:, None] for mask in (self.update_mask, self.sensor_mask) if mask is not None]
+
+        def block(q: Tensor, k: Tensor, *rest: Tensor) -> Tensor:
+            update_mask = None if self.update_mask is None else rest[len(tensors)][:, 0]
+            sensor_mask = None if self.sensor_mask is None else rest[-1][:, 0]
+            part = dataclasses.replace(
+                self, q=q, k=k, update_mask=update_mask, sensor_mask=sensor_mask
+            )
+            return work(part, *rest[: len(tensors)])
+
+        return in_blocks(block, [self.q, self.k, *tensors, *masks], size)
+
+    def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        def of_part(part: Ranked) -> Tensor:
+            return torch.cat(Form.degrees(part, device, dtype), dim=-1)
+
+        found = self.in_blocks(of_part, [], self.updates * self.sensors)
+        return found[..., : self.updates], found[..., self.updates :]
 
     def matrices(self, device: torch.device) -> Matrices:
         with no_autocast(device):

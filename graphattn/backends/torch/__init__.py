@@ -2,7 +2,7 @@
 
 from graphattn.backends.call import Call
 from graphattn.backends.table import Path, Table, per_sample, shared
-from graphattn.backends.torch import dense, edges, tiles
+from graphattn.backends.torch import dense, edges, tiles, topk
 from graphattn.backends.torch.tiles import is_ordinary
 
 __all__ = ["is_ordinary", "paths", "refusal"]
@@ -11,8 +11,9 @@ _PATHS = {
     **shared("tiles", Path(tiles.run)),
     **shared("edges", Path(edges.run)),
     **per_sample("dense", Path(dense.run)),
-    **per_sample("ranked", Path(dense.run)),
-    **per_sample("within", Path(edges.run_within)),
+    **per_sample("ranked", Path(topk.run)),
+    ("ranked", "degrees", "own"): Path(topk.degrees),
+    **per_sample("within", Path(topk.run_within)),
     ("within", "picks", "given"): Path(edges.picks),
     **per_sample("chosen", Path(tiles.run)),
 }
