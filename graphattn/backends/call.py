@@ -14,6 +14,7 @@ from torch import Tensor
 
 from graphattn.forms.base import Biases, Form
 from graphattn.tensors.heads import with_heads
+from graphattn.tensors.padding import zeroed
 from graphattn.tensors.precision import wide
 
 NEGATIVE_SLOPE = 0.2
@@ -175,10 +176,7 @@ def prepared(call: Call) -> Call:
     dtype = wide(call.v.dtype)
 
     def clean(tensor: Tensor, mask: Tensor | None) -> Tensor:
-        tensor = with_heads(tensor.to(dtype), call.heads)
-        if mask is None:
-            return tensor
-        return torch.where(mask[:, None, :, None] if tensor.ndim == 4 else mask[:, None], tensor, 0)
+        return zeroed(with_heads(tensor.to(dtype), call.heads), mask)
 
     changes = Changes(
         update=lambda x: clean(x, call.form.update_mask),

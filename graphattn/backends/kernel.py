@@ -1,5 +1,6 @@
 """A fused kernel as a torch operator, so that autograd and `torch.compile` can use it."""
 
+import functools
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, NoReturn, TypeVar
@@ -199,9 +200,16 @@ def _has_memory(tensor: Tensor) -> bool:
 def _wanted(inputs: Any) -> list[str]:
     return [
         name
-        for name, value in zip(inputs._fields, inputs, strict=True)
-        if any(getattr(item, "requires_grad", False) for item in _each(value))
+        for name in _tensor_fields(type(inputs))
+        if (value := getattr(inputs, name)) is not None
+        and any(x.requires_grad for x in _each(value))
     ]
+
+
+@functools.cache
+def _tensor_fields(inputs: Any) -> list[str]:
+    fields = typing.get_type_hints(inputs).items()
+    return [name for name, kind in fields if _SCHEMA_TYPES[kind].startswith("Tensor")]
 
 
 def _each(value: Any) -> list[Any]:

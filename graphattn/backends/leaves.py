@@ -1,12 +1,15 @@
 """Taking the tensors out of nested tuples, lists and forms, and putting others in their places."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from graphattn.forms.base import Form
+
+_PLAIN = frozenset([int, float, bool, str, type(None)])
 
 
 class _Slot(int):
@@ -34,15 +37,18 @@ def fill(skeleton: Any, leaves: Sequence[Tensor]) -> Any:
 
 
 def _mapped(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if type(tree) in (int, float, bool, str, type(None)):
-        return tree
+    if isinstance(tree, (tuple, list)):
+        items = [x if type(x) in _PLAIN else _mapped(x, kind, change) for x in tree]
+        if all(map(operator.is_, items, tree)):
+            return tree
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, kind):
         return change(tree)
-    if isinstance(tree, tuple | list):
-        items = [_mapped(item, kind, change) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Form):
-        fields = {name: _mapped(value, kind, change) for name, value in vars(tree).items()}
-        changed = {name: value for name, value in fields.items() if value is not vars(tree)[name]}
+        changed = {
+            name: new
+            for name, old in vars(tree).items()
+            if type(old) not in _PLAIN and (new := _mapped(old, kind, change)) is not old
+        }
         return dataclasses.replace(tree, **changed) if changed else tree
     return tree

@@ -10,6 +10,7 @@ from graphattn.backends.call import Call, Dot, Dropout, ungrouped
 from graphattn.backends.numba.pool import new_floats
 from graphattn.forms.grouped import gather, present
 from graphattn.forms.routed import Routes
+from graphattn.tensors.padding import zeroed
 from graphattn.tensors.precision import wide
 from graphattn.tensors.tracing import is_eager
 
@@ -46,17 +47,18 @@ def as_tiles(call: Call) -> Call:
         return call._replace(form=form.picked_edges())
     call, dropout = ungrouped(call), call.dropout
     assert isinstance(call.score, Dot)
-    k, v = (_seated(form, x) for x in (call.score.k, call.v))
+    seats, sizes = form.seats(), form.group_sizes()
+    k, v = (_seated(form, x, seats, sizes) for x in (call.score.k, call.v))
     if dropout is not None:
         dropout = dropout._replace(sensor_keys=seat_keys(form, dropout))
-    tiles = form.by_group(wide(v.dtype))
+    tiles = form.by_group(seats, sizes.to(wide(v.dtype)))
     return call._replace(form=tiles, score=call.score._replace(k=k), v=v, dropout=dropout)
 
 
 def group_means(x: Tensor, members: Tensor, mask: Tensor | None) -> Tensor:
     """From `(batch, heads, sensors, dim)` to the mean of each group's real sensors."""
-    x = x if mask is None else torch.where(mask[:, None, :, None], x, 0)
-    return gather(x, members).sum(3) / present(members, mask).sum(3, keepdim=True).clamp(min=1)
+    sizes = present(members, mask).sum(3, keepdim=True)
+    return gather(zeroed(x, mask), members).sum(3) / sizes.clamp(min=1)
 
 
 def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
@@ -67,15 +69,14 @@ def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
     return torch.cat([keys, keys[:spare], keys[:groups] * _SCRAMBLE])
 
 
-def _seated(form: Routes, x: Tensor) -> Tensor:
+def _seated(form: Routes, x: Tensor, seats: Tensor, sizes: Tensor) -> Tensor:
     """The rows of `x` group by group, which a kernel reads faster, and then the groups' means."""
     (batch, heads, sensors, dim), (groups, size) = x.shape, form.members.shape[2:]
-    x = x if form.sensor_mask is None else torch.where(form.sensor_mask[:, None, :, None], x, 0)
     # One copy, from the layout that a layer's features have in memory.
-    seats = F.pad(form.seats(), (0, groups)).clamp(min=0)
+    seats = F.pad(seats, (0, groups)).clamp(min=0)
     sample, head = (torch.arange(count, device=x.device) for count in (batch, heads))
     rows = (sample[:, None, None] * sensors + seats) * heads + head[:, None]
-    flat, room = x.transpose(1, 2).flatten(0, 2), None
+    flat, room = zeroed(x, form.sensor_mask).transpose(1, 2).flatten(0, 2), None
     if x.is_cpu and x.dtype == torch.float32 and not x.requires_grad and is_eager(x):
         room = new_floats(rows.numel(), dim)
     out = torch.index_select(flat, 0, rows.flatten(), out=room).view(*rows.shape, dim)
@@ -84,5 +85,5 @@ def _seated(form: Routes, x: Tensor) -> Tensor:
     sums = torch.unflatten(out[:, :, form.global_tokens : end], 2, (groups, size)).sum(
         3, dtype=wide(x.dtype)
     )
-    out[:, :, end:] = sums / form.group_sizes().clamp(min=1)[..., None]
+    out[:, :, end:] = sums / sizes.clamp(min=1)[..., None]
     return out

@@ -14,6 +14,7 @@ from graphattn.forms.base import Form, Matrices, both
 from graphattn.forms.dense import looped
 from graphattn.forms.picking import picks, picks_of_each, top
 from graphattn.tensors.heads import one_head
+from graphattn.tensors.padding import zeroed
 from graphattn.tensors.precision import no_autocast, widened
 from graphattn.tensors.recomputing import in_blocks
 from graphattn.tensors.softmax import masked_softmax
@@ -95,8 +96,8 @@ class Ranked(Form):
     def matrices(self, device: torch.device) -> Matrices:
         with no_autocast(device):
             q, k = (
-                widened(x) if mask is None else torch.where(mask[:, None, :, None], widened(x), 0)
-                for x, mask in ((self.q, self.update_mask), (self.k, self.sensor_mask))
+                zeroed(widened(self.q), self.update_mask),
+                zeroed(widened(self.k), self.sensor_mask),
             )
             logits = q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])
             allowed = None if self.plain else self._allowed()

@@ -60,16 +60,16 @@ class Routes(Form):
         exact = torch.unflatten(exact, 2, (self.ranking.shape[2], self.picks)).flatten(3)
         return self._tiles([exact], self.sides())
 
-    def by_group(self, dtype: torch.dtype) -> Chosen:
+    def by_group(self, seats: Tensor, group_sizes: Tensor) -> Chosen:
         """All that `dot` hears, with the sensors in the order of `seats` and then the means."""
         (groups, size), leaders = pinned(self.members.shape[2:]), self.global_tokens
         first = leaders + size * self.ranking[..., : self.picks, None]
         exact = (first + torch.arange(size, device=self.home)).flatten(3)
         means = leaders + groups * size + self.ranking[..., self.picks :]
-        seated = present(self.seats()[:, :, None], self.sensor_mask)[:, :, 0]
-        counts = torch.cat([seated, self.group_sizes()], dim=2)
+        seated = present(seats[:, :, None], self.sensor_mask)[:, :, 0]
+        counts = torch.cat([seated, group_sizes], dim=2)
         sides = self.sides() | {"sensors": leaders + groups * (size + 1), "sensor_mask": None}
-        return self._tiles([exact, means], sides | {"sensor_bias": counts.to(dtype).log()})
+        return self._tiles([exact, means], sides | {"sensor_bias": counts.log()})
 
     def seats(self) -> Tensor:
         """`(batch, heads, seats)`: the global tokens, and then `members`."""

@@ -17,6 +17,7 @@ from graphattn.forms.ranked import MIN_WEIGHT, Ranked
 from graphattn.forms.tables import Layout
 from graphattn.forms.tiles import Tiles
 from graphattn.tensors.caching import planned
+from graphattn.tensors.padding import zeroed
 from graphattn.tensors.precision import no_autocast, widened
 from graphattn.tensors.softmax import segment_softmax
 
@@ -71,8 +72,8 @@ class Within(Ranked):
         sensor, update = self.within.edge_list(self.home)
         with no_autocast(self.home):
             q, k = (
-                widened(x) if mask is None else torch.where(mask[:, None, :, None], widened(x), 0)
-                for x, mask in ((self.q, self.update_mask), (self.k, self.sensor_mask))
+                zeroed(widened(self.q), self.update_mask),
+                zeroed(widened(self.k), self.sensor_mask),
             )
             products = q.index_select(2, update) * k.index_select(2, sensor)
             weights = self.weights_from(products.sum(-1) / math.sqrt(q.shape[-1]))

@@ -1,8 +1,10 @@
 """What a kernel is told: a named tuple of 8-byte fields, passed as one C structure."""
 
 import functools
+import operator
 import struct
 import typing
+from collections.abc import Callable
 from typing import Any, NamedTuple, NewType
 
 import torch
@@ -168,23 +170,22 @@ def numba_type(kind: Any) -> Any:
 
 def packed(job: tuple[Any, ...]) -> bytes:
     kind: Any = type(job)
-    return struct.pack(_layout(kind), *_flattened(job))
+    layout, fields_of = _packing(kind)
+    return layout.pack(*fields_of(job))
 
 
 @functools.cache
-def _layout(kind: Any) -> str:
-    if kind in _FIELD_TYPES:
-        return "d" if kind is float else "q"
-    return "".join(map(_layout, typing.get_type_hints(kind).values()))
+def _packing(kind: Any) -> tuple[struct.Struct, Callable[[Any], Any]]:
+    codes = _codes(kind)
+    return struct.Struct("".join(codes.values())), operator.attrgetter(*codes)
 
 
-def _flattened(job: tuple[Any, ...]) -> list[int | float]:
-    fields: list[int | float] = []
-    for field in job:
-        if type(field) in (Strided, Scratch):
-            fields += field
-        elif isinstance(field, tuple):
-            fields += _flattened(field)
+def _codes(kind: Any, prefix: str = "") -> dict[str, str]:
+    """The `struct` code of each number in a job, by its dotted name."""
+    codes: dict[str, str] = {}
+    for name, field in typing.get_type_hints(kind).items():
+        if field in _FIELD_TYPES:
+            codes[prefix + name] = "d" if field is float else "q"
         else:
-            fields.append(field)
-    return fields
+            codes |= _codes(field, f"{prefix}{name}.")
+    return codes

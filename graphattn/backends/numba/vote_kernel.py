@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from graphattn.backends.numba.blocks import Rows, Strip, block_of, point_at
+from graphattn.backends.numba.blocks import Rows, Strip, block_of, fill, point_at
 from graphattn.backends.numba.group_kernel import partition
 from graphattn.backends.numba.job import FloatsAt, IntsAt, Scratch, Strided, matrix_of, plane, skip
 from graphattn.backends.numba.products import Frame, product
@@ -59,7 +59,7 @@ def kernel(jobs: Any, task: int) -> None:
     zeros, sums = matrix_of(job.zeros, task)[0], matrix_of(job.sums, task)[0]
     q, means = matrix_of(job.q_rows, task), matrix_of(job.mean_rows, task)
     scores, spare = block_of(job.scores, task), block_of(job.spare, task)
-    _clear(zeros, job.dim)
+    fill(zeros, job.dim // WIDTH, 0.0)
     items = job.planes * job.tiles
     for item in range(items * task // job.tasks, items * (task + 1) // job.tasks):
         own, tile = item // job.tiles, item % job.tiles
@@ -72,7 +72,7 @@ def kernel(jobs: Any, task: int) -> None:
             means[group] = advance(job.means, (own * job.groups + group) * job.dim)
         frame = Frame(real + -real % WIDTH, job.groups, spare)
         product(job.pair, frame, scores, Rows(q, q), Rows(means, means), job.dim, job.scale)
-        _clear(sums, job.groups * WIDTH)
+        fill(sums, job.groups, 0.0)
         log_sizes = advance(job.log_sizes, sample * job.groups)
         for lane in range(0, real, WIDTH):
             _add_softmax(sums, scores[lane], log_sizes, job.groups, counting_from(lane) < real)
@@ -96,9 +96,3 @@ def _add_softmax(sums: Strip, scores: Strip, log_sizes: Floats, groups: int, rea
     share = where(real, 1 / maximum(weight, 0.5), 0)  # the peak alone adds 1
     for place in range(0, groups * WIDTH, WIDTH):
         store(sums, place, fma(load(scores, place), share, load(sums, place)))
-
-
-@step
-def _clear(row: Floats, length: int) -> None:
-    for place in range(0, length, WIDTH):
-        store(row, place, splat(0))
