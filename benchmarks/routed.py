@@ -11,6 +11,7 @@ import argparse
 import json
 import multiprocessing
 import resource
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -42,17 +43,23 @@ def matching(args):
     places = torch.cartesian_prod(*[torch.arange(side // step)] * 2).float()
     truth = places - torch.tensor([down, right]) / step
     seen = (truth >= 0).all(1)
-    for name, net, size in rivals:
-        hits = []
-        for path in args.files:
-            whole = vit.read(path, (side + down, side + right))
-            views = whole[..., :side, :side], whole[..., down:, right:]
+    results = {name: [] for name, _, _ in rivals}
+    for path in args.files:
+        whole = vit.read(path, (side + down, side + right))
+        views = whole[..., :side, :side], whole[..., down:, right:]
+        for name, net, size in rivals:
+            start = time.perf_counter()
             first, second = (unit_features(vit, net, view, size) for view in views)
+            seconds = (time.perf_counter() - start) / len(views)
             found = places[(first[seen] @ second.T).argmax(1)]
             error = (found - truth[seen]).abs().amax(1)
-            hits.append([(error < 0.5).float().mean(), (error < 1.5).float().mean()])
-        exact, near = torch.tensor(hits).mean(0)
-        print(f"{name}: {exact:.1%} find the true patch, {near:.1%} it or one beside it")
+            results[name].append([seconds, *((error < most).float().mean() for most in (0.5, 1.5))])
+    for name, own in results.items():
+        seconds, exact, near = torch.tensor(own).T
+        print(
+            f"{name}, {seconds.median():.1f} s an image: {exact.mean():.1%} find the true patch, "
+            f"{near.mean():.1%} it or one beside it"
+        )
 
 
 def unit_features(vit, net, image, size):

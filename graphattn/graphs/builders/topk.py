@@ -110,7 +110,7 @@ class TopK(nn.Module):
         return builder
 
     def extra_repr(self) -> str:
-        return f"{self.k}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"
+        return f"{round(self.k, 9)}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"
 
 
 class Calibration(nn.Module):
