@@ -1,6 +1,7 @@
 """Attention as two steps: build a graph of who hears whom, then pass messages along it."""
 
 import importlib
+import pathlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from graphattn.training.api import train
 
 __version__ = "0.1.0"
+
+# `cli` and `patterns` are links to top-level folders, which git may have written as plain files.
+if (_link := pathlib.Path(__file__).with_name("cli")).is_file():
+    __path__.append(str(_link.parent.parent))
 
 __all__ = [
     "KNN",

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+LINKED = ("patterns", "cli")
 HEAVY = {"torch", "dgl", "numba", "triton", "matplotlib", "timm"}
 
 
@@ -26,18 +28,25 @@ def python(*arguments, cwd=ROOT, **environment):
     return done.stdout
 
 
-def build_wheel(folder, real_links):
-    if int(pytest.importorskip("setuptools").__version__.split(".")[0]) < 77:
-        pytest.skip("building needs setuptools 77")
-    source = folder / "source"
+def clone(source, real_links):
+    """Without real links it is what git makes of the source on Windows."""
+    if real_links and not (ROOT / "graphattn/cli").is_symlink():
+        pytest.skip("this clone has no symbolic links")
     junk = shutil.ignore_patterns("__pycache__")
-    for name in ("graphattn", "patterns", "cli"):
+    for name in ("graphattn", *LINKED):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=junk)
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    for name in () if real_links else ("patterns", "cli"):
+    for name in () if real_links else LINKED:
         (source / "graphattn" / name).unlink()
         (source / "graphattn" / name).write_text(f"../{name}")
+    return source
+
+
+def build_wheel(folder, real_links):
+    if int(pytest.importorskip("setuptools").__version__.split(".")[0]) < 77:
+        pytest.skip("building needs setuptools 77")
+    source = clone(folder / "source", real_links)
     python("-c", "import setuptools.build_meta as b; b.build_wheel('..')", cwd=source)
     return zipfile.ZipFile(next(folder.glob("*-py3-none-any.whl")))
 
@@ -45,14 +54,23 @@ def build_wheel(folder, real_links):
 @pytest.mark.parametrize("real_links", [True, False])
 def test_the_wheel_holds_every_file_under_one_name(tmp_path, real_links):
     expected = {
-        Path(folder, name).relative_to(ROOT).as_posix()
-        for folder, _, names in os.walk(ROOT / "graphattn", followlinks=True)
+        "graphattn/" + Path(folder, name).relative_to(ROOT).as_posix().removeprefix("graphattn/")
+        for top in ("graphattn", *LINKED)
+        for folder, _, names in os.walk(ROOT / top)
         for name in names
-        if "__pycache__" not in folder
+        if "__pycache__" not in folder and name not in LINKED
     }
     assert {"graphattn/py.typed", "graphattn/patterns/shape.py"} < expected
     names = build_wheel(tmp_path, real_links).namelist()
     assert {name for name in names if ".dist-info/" not in name} == expected
+
+
+def test_a_clone_without_links_runs_where_it_lies(tmp_path):
+    source = clone(tmp_path / "source", real_links=False)
+    # -S and the path keep an installed graphattn from standing in for what the clone lacks.
+    path = os.pathsep.join([str(source), sysconfig.get_path("purelib")])
+    command = "-S -m graphattn pattern octagon --grid 18"
+    assert "s U U U U s" in python(*command.split(), cwd=tmp_path, PYTHONPATH=path)
 
 
 def test_the_wheel_trains_beside_a_users_own_patterns_and_cli(tmp_path):
