@@ -1,4 +1,4 @@
-"""Telling a ViT's attention layers the grid, which their own arguments do not."""
+"""Telling a ViT's attention layers what their own arguments do not: above all, the grid."""
 
 import threading
 from typing import Any
@@ -18,12 +18,15 @@ class GridTracker:
     def __init__(self) -> None:
         self._thread = threading.local()
         self._latest: tuple[int, ...] | None = None  # for autograd's threads, which saw no image
+        self._weights_wanted = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GridTracker, ()
 
     def watch(self, vit: nn.Module, patch_projection: nn.Module) -> None:
         patch_projection.register_forward_hook(self._note)
+        if hasattr(vit, "config"):
+            vit.register_forward_pre_hook(self._note_wish, with_kwargs=True)
         for module in vit.modules():
             if isinstance(module, nn.LayerNorm) or type(module).__name__.endswith(_BLOCKS):
                 module.register_forward_hook(self._recall_in_backward)
@@ -38,6 +41,19 @@ class GridTracker:
                 "call the model on images"
             )
         return grid
+
+    def weights_wanted(self) -> bool:
+        """Whether the model was asked for its attentions. transformers 5.0 does not pass it on."""
+        if torch.compiler.is_compiling():
+            return self._weights_wanted
+        return getattr(self._thread, "weights_wanted", self._weights_wanted)
+
+    def _note_wish(self, vit: Any, inputs: object, named: dict[str, Any]) -> None:
+        self._weights_wanted = wanted = bool(
+            named.get("output_attentions", vit.config.output_attentions)
+        )
+        if not torch.compiler.is_compiling():
+            self._thread.weights_wanted = wanted
 
     def _note(self, module: nn.Module, inputs: object, patches: Tensor) -> None:
         self._latest = tuple(patches.shape[2:])

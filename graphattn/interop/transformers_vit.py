@@ -40,7 +40,7 @@ class _Function:
         diversion, mask, weights = module.graphattn.diversion, attention_mask, None
         if isinstance(mask, Tensor) and mask.ndim == 2:  # flash attention's form
             mask = mask[:, None, None].bool()
-        if output_attentions or module.config.output_attentions:
+        if output_attentions or diversion.tracker.weights_wanted():
             weights = diversion.weights(q, k, mask, scaling)
         return diversion.attend(q, k, v, mask, dropout, scale=scaling).transpose(1, 2), weights
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -16,9 +17,18 @@ from graphattn.patterns import causal, neighbourhood, window
 GRID = (5, 9)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 SMALL |= {"intermediate_size": 32, "image_size": 16}
+TIMM_OPTIONS = {*inspect.signature(timm.models.VisionTransformer).parameters}
+TIMM_OPTIONS |= {"features_only", "out_indices"}
+
+# The oldest versions that we take lack some of what is tested here.
+needs_masks = pytest.mark.skipif(
+    "attention_mask" not in inspect.getsource(hf.Dinov2Model.forward), reason="its DINOv2 has none"
+)
 
 
 def from_timm(name="test_vit", **options):
+    if not timm.is_model(name) or not options.keys() <= TIMM_OPTIONS:
+        pytest.skip(f"timm {timm.__version__} cannot make this model")
     sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 16}
     return lively(timm.create_model(name, dynamic_img_size=True, **sizes | options))
 
@@ -122,7 +132,7 @@ def test_the_grid_follows_each_input_through_copies_and_pickles(model):
     for twin in (copy.deepcopy(local), torch.load(file, weights_only=False), local):
         for grid in ((9, 5), (5, 9), (2, 7)):
             x = images(grid)
-            agree(tokens(twin, x), tokens(model, x, window_mask(grid, 1)[None, None]))
+            agree(tokens(twin, x), masked_by_force(model, x, window_mask(grid, 1)[None, None]))
 
 
 def test_a_large_kernel_that_cuts_the_grid_is_not_taken_for_a_covering_one():
@@ -130,9 +140,9 @@ def test_a_large_kernel_that_cuts_the_grid_is_not_taken_for_a_covering_one():
     agree(ga.convert(model, window(8))(x), model(x, attn_mask=window_mask(GRID, 1, size=8)))
 
 
-def test_it_compiles_whole():
+def test_it_compiles_whole(fullgraph):
     local = ga.convert(from_timm(depth=1), graph=window(3))
-    compiled = torch.compile(local, backend="eager", fullgraph=True)
+    compiled = torch.compile(local, backend="eager", fullgraph=fullgraph)
     for grid in ((5, 9), (9, 5)):
         agree(compiled(images(grid)), local(images(grid)))
 
@@ -152,17 +162,19 @@ def test_threads_each_keep_their_grid():
 
 
 def test_checkpointed_gradients_are_right_after_two_grids_of_as_many_cells(model):
-    def gradients(net, masks):
-        inputs = [images(grid) for grid in ((5, 9), (9, 5))]
-        outputs = [tokens(net, x, mask) for x, mask in zip(inputs, masks, strict=True)]
+    def gradients(net, run):
+        outputs = [run(images(grid), grid) for grid in ((5, 9), (9, 5))]
         sum(out.sin().mean() for out in outputs).backward()
         return [parameter.grad for parameter in net.parameters() if parameter.grad is not None]
 
     local = ga.convert(model.train(), graph=window(3))
     switches = ("set_grad_checkpointing", "activation_checkpointing_enable")
+    switches += ("gradient_checkpointing_enable",)
     next(getattr(local, name) for name in switches if hasattr(local, name))()
-    masks = [window_mask(grid, 1)[None, None] for grid in ((5, 9), (9, 5))]
-    agree(gradients(local, [None, None]), gradients(model, masks))
+    agree(
+        gradients(local, lambda x, grid: tokens(local, x)),
+        gradients(model, lambda x, grid: masked_by_force(model, x, window_mask(grid, 1))),
+    )
 
 
 @pytest.mark.parametrize("layers", [1, -1, [1], slice(1, None), range(1, 2)])
@@ -181,6 +193,7 @@ def test_a_list_of_graphs_is_like_converting_layer_by_layer(model):
     )
 
 
+@needs_masks
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_padding_mask_holds_in_converted_and_other_layers(implementation):
     model, x = from_transformers(attn_implementation=implementation), images()
@@ -199,7 +212,8 @@ def test_any_mask_combines_with_the_graph():
     local = ga.convert(model, window(3))
     added = torch.randn(2, 2, 46, 46)
     agree(tokens(local, x, added), tokens(model, x, added.masked_fill(~edges, -torch.inf)))
-    agree(local(x, is_causal=True), model(x, attn_mask=edges.tril()))
+    if "is_causal" in inspect.signature(model.forward).parameters:
+        agree(local(x, is_causal=True), model(x, attn_mask=edges.tril()))
     assert local(x, attn_mask=~edges).isfinite().all()  # nobody hears anybody
     with pytest.raises(InputError, match=r"broadcast to \(2, 2, 46, 46\), got \(2, 46\)"):
         local(x, attn_mask=torch.ones(2, 46, dtype=torch.bool))
@@ -213,6 +227,7 @@ def test_top_k_hears_its_picks_and_the_class_token():
     assert (weights[:, :, 0] > 0).all()
     assert ((weights[:, :, 1:] > 0).sum(-1) == 5).all()
     agree(weights.sum(-1), torch.ones(2, 2, 46))
+    assert sparse(x).attentions is None
 
 
 def test_a_vit_inside_another_model_is_found():
@@ -313,6 +328,7 @@ def test_the_default_is_routed_and_a_small_image_is_the_original(name):
     assert torch.cosine_similarity(tokens(few, x), tokens(model, x), -1).mean() > 0.98
 
 
+@needs_masks
 def test_a_routed_model_obeys_masks_and_gives_its_attention():
     model, x = from_transformers(), images()
     fast, keep = ga.convert(model, ga.Routed(10)), (torch.arange(46) % 4 != 3).expand(2, -1)

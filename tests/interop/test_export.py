@@ -14,6 +14,8 @@ from graphattn.interop.export import export
 from graphattn.models.store import ImageClassifier
 from graphattn.patterns import Pattern
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="export needs torch 2.7")
+
 CLASSES = ("café", "猫", 'a "b", c')
 VIEW = Preprocessing((20, 36), (0.4, 0.5, 0.6), (0.2, 0.25, 0.3), 0.9)
 HOOK = Pattern.from_ascii("s s s .\n. U U s\n. . . s", border="slide")

@@ -6,9 +6,7 @@ import signal
 import tomllib
 
 import pytest
-import timm
 import torch
-import transformers
 from samples import picture, results, small_config, write_folders
 
 import graphattn as ga
@@ -17,6 +15,8 @@ from graphattn.errors import InputError
 from graphattn.interop.export import export
 from graphattn.models.huggingface import HuggingFace
 from graphattn.training import Reporter, Stopped, evaluate, load_config, resume, train
+
+timm, transformers = map(pytest.importorskip, ("timm", "transformers"))
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 
@@ -54,7 +54,8 @@ def test_a_frozen_run_keeps_the_backbone_and_needs_it_no_more(data, hub, tmp_pat
     assert outcome.best["val_top1"] == 100
     assert evaluate(outcome.folder).loss == pytest.approx(outcome.best["val_loss"], rel=1e-4)
     assert resume(outcome.folder).history == outcome.history
-    assert export(outcome.folder).input_shape == (3, 16, 16)
+    if torch.__version__ >= "2.7":
+        assert export(outcome.folder).input_shape == (3, 16, 16)
 
 
 def test_features_are_what_the_whole_model_would_see_and_resume(hub, tmp_path, monkeypatch):
