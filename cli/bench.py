@@ -71,7 +71,7 @@ def command(
     import torch
 
     from graphattn.bench import contest, targets
-    from graphattn.tensors.devices import pick_device
+    from graphattn.tensors.devices import check_device_has, pick_device
 
     setup = contest.Setup(
         pick_device(device or "auto"),
@@ -87,6 +87,7 @@ def command(
         mask,
         within,
     )
+    check_device_has(setup.device, dtype, dtype_flag="--dtype ")
     chosen = targets.contest_for(target, setup)
     tell(f"checking and timing {len(chosen.contestants)} contestants")
     rows = contest.run(chosen, setup, rounds=5, seconds=seconds)

@@ -31,9 +31,10 @@ def run(
     import torch
 
     from graphattn.bench import pretrained
-    from graphattn.tensors.devices import pick_device
+    from graphattn.tensors.devices import check_device_has, pick_device
 
-    vit = pretrained.ViT(name, pick_device(device), getattr(torch, dtype))
+    check_device_has(chosen := pick_device(device), dtype, dtype_flag="--dtype ")
+    vit = pretrained.ViT(name, chosen, getattr(torch, dtype))
     sides = sides or tuple(USUAL_PATCHES * step for step in vit.patch)
     pixels = sides[0], sides[-1]
     title = f"{name}, {by(pixels)} pixels, {by(vit.grid(pixels))} patches"
@@ -48,7 +49,7 @@ def run(
     table = [
         (
             row.name,
-            f"{row.seconds.median:.2f} ± {row.seconds.spread:.2f}",
+            f"{row.seconds.median:.3f} ± {row.seconds.spread:.3f}",
             f"{row.speed:.2f}×",
             *(
                 "-" if cosine is None else f"{cosine:.3f}"

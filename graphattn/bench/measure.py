@@ -35,10 +35,10 @@ def interleaved(
         names = list(works)
         turn = done % len(names)
         for name in names[turn:] + names[:turn]:
-            _wait(device)
+            wait_for(device)
             start = time.perf_counter()
             works[name]()
-            _wait(device)
+            wait_for(device)
             times[name].append(time.perf_counter() - start)
         done += 1
     return {name: summary(own) for name, own in times.items()}
@@ -94,7 +94,7 @@ def kept_for_backward(work: Work) -> int:
     return sum(sizes.values())
 
 
-def _wait(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":

@@ -139,7 +139,7 @@ def whole_model(name: str, setup: Setup) -> Contest:
         def ready() -> tuple[nn.Module, torch.optim.Optimizer]:
             model = make().to(setup.device)
             leaves.extend(p for p in model.parameters() if p.requires_grad)
-            fused = setup.device.type == "cuda" or hasattr(torch.library, "custom_op")  # torch 2.4
+            fused = torch.__version__ >= {"cpu": "2.4", "mps": "2.5"}.get(setup.device.type, "0")
             return model, torch.optim.AdamW(leaves, lr=1e-5, fused=fused)
 
         def step() -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphattn.bench.measure import Timing, summary
+from graphattn.bench.measure import Timing, summary, wait_for
 from graphattn.errors import InputError, by
 from graphattn.graphs.builders.routed import Routed, exact_count
 from graphattn.images.preprocessing import Preprocessing
@@ -68,7 +68,7 @@ class ViT:
     def features(self, net: Any, image: Tensor) -> Features:
         """Every `net` gets the faster linear layers, so that only the attention differs."""
         rows, columns = self.grid(image.shape[2:])
-        tokens = quickly(_last_tokens(net), image)[0].float().cpu()
+        tokens = quickly(_last_tokens(net), image)[0].float()
         leaders = len(tokens) - rows * columns
         return Features(tokens[leaders:].view(rows, columns, -1), tokens[0] if leaders else None)
 
@@ -113,8 +113,11 @@ def compare(
     for turn in range(max(len(paths), LEAST_ROUNDS)):
         found = {}
         for name, (net, own_size) in contestants.items():
-            image, start = vit.read(paths[turn % len(paths)], own_size), time.perf_counter()
+            image = vit.read(paths[turn % len(paths)], own_size)
+            wait_for(vit.device)
+            start = time.perf_counter()
             found[name] = vit.features(net, image)
+            wait_for(vit.device)
             times[name].append(time.perf_counter() - start)
             if turn < len(paths):
                 cosines[name].append(closeness(found[name], found["original"]))

@@ -1,10 +1,19 @@
-"""From the name of a device to one that this machine has."""
+"""From the name of a device to one that this machine has, and what that device lacks."""
 
 import re
 
 import torch
 
 from graphattn.errors import InputError
+
+ON_MPS_SINCE = {
+    "training": "2.4",  # the optimisers' operations on lists of tensors
+    "float16": "2.5",
+    "bfloat16": "2.6",
+    "training in float16": "2.8",  # the loss scaler
+    "compile": "2.8",
+}
+"""The first torch that has each on Apple's GPUs."""
 
 
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:
@@ -25,3 +34,22 @@ def pick_device(name: str, local_rank: int | None = None) -> torch.device:
     if index >= count:
         raise InputError(f"device cuda:{index} is not available: torch finds {count} CUDA devices")
     return torch.device("cuda", index)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a GPU computes in it. torch's own answer counts emulation, as on a T4."""
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def check_device_has(device: torch.device, *features: str, dtype_flag: str) -> None:
+    """Refuse a dtype, or one of `ON_MPS_SINCE`, that `device` lacks with this torch."""
+    for feature in features if device.type == "mps" else ():
+        if torch.__version__ < (since := ON_MPS_SINCE.get(feature, "0")):
+            raise InputError(
+                f"{feature} on mps needs torch {since} or newer, got {torch.__version__}; "
+                "upgrade it, or use --device cpu"
+            )
+    if "bfloat16" in features and device.type != "cpu" and not has_bfloat16(device):
+        raise InputError(f"{device} has no bfloat16; use {dtype_flag}float16")

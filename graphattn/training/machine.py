@@ -9,12 +9,15 @@ import torch
 
 from graphattn.errors import InputError
 from graphattn.support.randomness import generators_kept
-from graphattn.tensors.devices import pick_device
+from graphattn.tensors.devices import check_device_has, pick_device
 from graphattn.training.config import Config
-from graphattn.training.world import World, cpu_threads, has_bfloat16
+from graphattn.training.world import World, cpu_threads
 
-# The first torch with each on Apple's GPUs. For float16 it is the loss scaler that came late.
-ON_MPS_SINCE = {"bfloat16": "2.6", "float16": "2.8", "compile": "2.8"}
+# How CUDA, its libraries, MPS, and the CPU on Unix and on Windows say that memory has run out.
+_NO_MEMORY = (
+    *("out of memory", "STATUS_ALLOC_FAILED", "Invalid buffer size"),
+    *("can't allocate memory", "not enough memory"),
+)
 
 STAYS_ON_CPU = (
     "Using the CPU, as Apple's GPU has no fused attention kernels and this model is small; "
@@ -44,19 +47,12 @@ def check_machine(config: Config, world: World) -> None:
     compilers = [os.environ.get("CXX", "g++"), "clang++", "cl"]
     if config.compile and device.type == "cpu" and not any(map(shutil.which, compilers)):
         raise InputError("compile = true needs a C++ compiler on a CPU, and none was found")
-    if device.type == "cuda" and config.precision == "bfloat16" and not has_bfloat16(device):
-        raise InputError(f"{device} has no bfloat16; use --set precision=float16")
-    for feature in (config.precision, "compile" if config.compile else ""):
-        if device.type == "mps" and torch.__version__ < (since := ON_MPS_SINCE.get(feature, "0")):
-            raise InputError(
-                f"{feature} on mps needs torch {since} or newer, got {torch.__version__}; "
-                "upgrade it, or use --device cpu"
-            )
+    needed = ["compile"] * config.compile + [f"training in {config.precision}", config.precision]
+    check_device_has(device, *needed, "training", dtype_flag="--set precision=")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA's error has a class, but those of MPS and the CPU have only their words."""
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    said = any(words in str(error) for words in _NO_MEMORY)
     return said or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
-from graphattn.training.world import has_bfloat16
+from graphattn.tensors.devices import has_bfloat16
 
 # A quintic that is steep at 0. Five rounds take every singular value to between 0.7 and 1.2.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)

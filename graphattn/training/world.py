@@ -18,11 +18,6 @@ from graphattn.tensors.devices import pick_device
 T = TypeVar("T")
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether a GPU computes in it. torch's own answer counts emulation, as on a T4."""
-    return bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] >= 8
-
-
 @dataclass(frozen=True)
 class World:
     """All processes must call `sum`, `gather` and `on_lead` in the same order."""

@@ -42,6 +42,7 @@ def test_a_t4_is_offered_float16(data, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "last_without"),
     [
+        ({}, "2.3.1"),
         ({"precision": "bfloat16"}, "2.5.1"),
         ({"precision": "float16"}, "2.7.1"),
         ({"compile": True}, "2.7.1"),
@@ -50,11 +51,22 @@ def test_a_t4_is_offered_float16(data, monkeypatch):
 def test_what_old_torch_lacks_on_a_mac_is_refused(data, monkeypatch, changes, last_without):
     config, world = small_config(data, **changes), World(torch.device("mps"))
     monkeypatch.setattr(torch, "__version__", TorchVersion("2.10.0"))
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: True, raising=False)
     check_machine(config, world)
-    monkeypatch.setattr(torch, "__version__", TorchVersion(last_without))
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.4.0"))
     check_machine(small_config(data), world)
+    monkeypatch.setattr(torch, "__version__", TorchVersion(last_without))
     with pytest.raises(InputError, match=f"on mps needs torch .* got {last_without}"):
         check_machine(config, world)
+
+
+def test_macos_13_is_offered_float16(data, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.10.0"))
+    monkeypatch.setattr(
+        torch.backends.mps, "is_macos_or_newer", lambda *since: since <= (13, 6), raising=False
+    )
+    with pytest.raises(InputError, match="mps has no bfloat16; use --set precision=float16"):
+        check_machine(small_config(data, precision="bfloat16"), World(torch.device("mps")))
 
 
 def test_a_mac_trains_laptop_models_on_its_cpu_and_says_why(data, tmp_path, monkeypatch):
@@ -75,6 +87,7 @@ def test_a_mac_trains_laptop_models_on_its_cpu_and_says_why(data, tmp_path, monk
         torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
         RuntimeError("MPS backend out of memory"),
         RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes."),
     ],
 )
 def test_running_out_of_memory_names_a_remedy_that_works(data, tmp_path, monkeypatch, error):
