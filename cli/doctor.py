@@ -25,8 +25,8 @@ def command() -> None:
     name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     show(f"graphattn {__version__}, Python {platform.python_version()}, torch {torch.__version__}")
     show(f"device: {device}{name}; {torch.get_num_threads()} CPU threads\n")
-    rows = [(backend, _trial(backend, str(device))) for backend in ("reference", "torch", "dgl")]
-    rows += [("numba", _trial("numba", "cpu")), ("triton", triton.status())]
+    rows = [(backend, trial(backend, str(device))) for backend in ("reference", "torch", "dgl")]
+    rows += [("numba", trial("numba", "cpu")), ("triton", triton.status())]
     show_table(("back end", "here"), rows, "<<")
     show()
     extras = [(extra, _version(extra), purpose) for extra, purpose in _EXTRAS.items()]
@@ -40,7 +40,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _trial(backend: str, device: str) -> str:
+def trial(backend: str, device: str) -> str:
     """Run both hot paths, forward and backward, against `reference`."""
     import torch
 

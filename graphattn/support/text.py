@@ -3,13 +3,13 @@
 import io
 from pathlib import Path
 
-import webencodings
-
 from graphattn.errors import InputError
 
 
 def read_text(path: str | Path) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with `\\n` newlines."""
+    import webencodings  # layers import this module, and must work in a checkout without it
+
     try:
         text, _ = webencodings.decode(Path(path).read_bytes(), "utf-8", errors="strict")
     except UnicodeDecodeError as error:

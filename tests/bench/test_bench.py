@@ -142,19 +142,44 @@ def test_a_bad_edge_list_is_refused(capsys, tmp_path, arrays, options, cause):
     assert (code, cause in err) == (2, True), err
 
 
-def test_it_needs_nothing_of_the_trainers():
-    code = (
-        "import sys; sys.modules.update({'graphattn.training': None, 'graphattn.data': None});"
-        "import graphattn.cli as cli;"
-        "cli.main(['bench', 'knn', '--grid', '3x4', '--seconds', '0', '--backend', 'torch'])"
-    )
-    out = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert "graphattn ran chosen/softmax_sum/dot on torch" in out
+# Newer versions of typer import pydantic themselves, so a package is withheld from our code alone.
+WITH_FEW_PACKAGES = """
+import builtins, contextlib, sys
+sys.modules["tomli_w"] = sys.modules["webencodings"] = sys.modules["dgl"] = None
+HERE = {*sys.stdlib_module_names, "graphattn", "torch", "numpy", "numba", "llvmlite", "triton"}
+HERE |= {"einops", "networkx", "typer", "rich"}
+usual = builtins.__import__
+def withholding(name, globals=None, *rest, **named):
+    if (globals or {}).get("__name__", "").startswith("graphattn"):
+        if name.partition(".")[0] not in HERE:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return usual(name, globals, *rest, **named)
+builtins.__import__ = withholding
+from graphattn.cli import main
+for command in sys.argv[1:]:
+    try:
+        main(command.split())
+    except SystemExit as stop:
+        assert not stop.code, command
+"""
 
 
-def test_the_models_and_doctor_commands(capsys):
+def test_doctor_and_bench_need_few_packages():
+    flags = "--batch 1 --seconds 0 --backend torch --device cpu"
+    commands = ["doctor", f"bench cross --grid 3x4 {flags}", f"bench pat_nano --grid 8 {flags}"]
+    out = subprocess.check_output([sys.executable, "-c", WITH_FEW_PACKAGES, *commands], text=True)
+    assert [line.split()[1] for line in out.splitlines() if line.startswith("torch ")] == ["works"]
+    assert out.count("graphattn ran tiles/softmax_sum/dot on torch") == 2
+    assert "No module" not in out
+
+
+def test_a_t4_is_offered_float16(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    code, _, err = run(capsys, "bench", "--device", "cuda", "--dtype", "bfloat16")
+    assert (code, "has no bfloat16; use --dtype float16" in err) == (2, True)
+
+
+def test_the_models_command(capsys):
     listed = {row["name"]: row for row in json.loads(run(capsys, "models", "--json")[1])}
     assert round(listed["pat_s"]["parameters"], -5) == 50_700_000
-    code, out, _ = run(capsys, "doctor")
-    assert code == 0
-    assert [line.split()[1] for line in out.splitlines() if line.startswith("torch ")] == ["works"]
