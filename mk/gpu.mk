@@ -1,4 +1,4 @@
-.PHONY: gpu-check test-dgl-cuda
+.PHONY: gpu-check gpu-rehearsal test-dgl-cuda
 
 # gpu-check installs nothing: it takes .venv if `make test` has made one, and otherwise $(PYTHON).
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed-dev),$(BIN)/python,$(PYTHON))
@@ -6,6 +6,9 @@ DGL_ENV ?= .venv-dgl-cuda
 
 gpu-check:
 	$(GPU_PYTHON) scripts/gpu_check.py $(ARGS)
+
+gpu-rehearsal: .venv/.installed-dev
+	$(BIN)/python scripts/gpu_check.py --device cpu $(ARGS)
 
 # tests/interop needs the extras, which this environment leaves out.
 test-dgl-cuda: $(DGL_ENV)/.installed
