@@ -28,3 +28,4 @@ $(BIN)/python:
 
 include mk/docs.mk
 include mk/gpu.mk
+include mk/lowest.mk

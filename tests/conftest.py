@@ -19,6 +19,12 @@ def device(request):
     return torch.device(request.config.getoption("--device"))
 
 
+@pytest.fixture
+def fullgraph():
+    """Older versions of `torch.compile` break the graph, and must still give the right results."""
+    return torch.__version__ >= "2.11"
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

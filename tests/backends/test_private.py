@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from cases import skip_unless_available
 
 CODE = """
 import torch, graphattn as ga
@@ -35,6 +36,7 @@ except ValueError as error:
     ],
 )
 def test_a_missing_name(removal, said):
+    skip_unless_available("numba")
     code = CODE.format(removal=removal)
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert said in done.stdout, done.stderr

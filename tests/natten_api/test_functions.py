@@ -1,5 +1,6 @@
 import pytest
 import torch
+from cases import skip_unless_available
 from natten_api import oracle
 
 import graphattn as ga
@@ -40,6 +41,7 @@ def test_a_kernel_of_the_whole_grid_or_of_one_row(kernel_size, extra):
 
 
 def test_the_call_is_fused_and_tuning_has_no_effect():
+    skip_unless_available("numba")
     q, k, v = torch.randn(3, 2, 5, 9, 2, 16)
     tuning = {"backend": "flex-fna", "q_tile_shape": (8, 8), "return_lse": False}
     with ga.record_paths() as taken:
@@ -59,9 +61,9 @@ def test_a_module_is_the_function_between_projections():
     torch.testing.assert_close(layer(x), layer.proj(mixed.flatten(3)))
 
 
-def test_a_module_compiles_whole():
+def test_a_module_compiles_whole(fullgraph):
     layer = NeighborhoodAttention2D(32, 2, (3, 4), stride=(1, 2), is_causal=(True, False))
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=fullgraph, backend="aot_eager")
     for x in (torch.randn(2, 5, 9, 32), torch.randn(3, 6, 7, 32)):
         torch.testing.assert_close(compiled(x), layer(x))
 

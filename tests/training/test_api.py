@@ -7,7 +7,6 @@ import threading
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 from samples import CLASSES, picture, results, write_picture
@@ -164,7 +163,7 @@ def test_the_same_call_with_flags_and_tables_resumes(data, tmp_path, graph):
     "make",
     [
         lambda: ga.create_model("pat_nano", num_classes=3, img_size=(12, 16), backend="torch"),
-        lambda: timm.create_model("test_resnet", num_classes=3),
+        lambda: pytest.importorskip("timm").create_model("test_resnet", num_classes=3),
     ],
 )
 def test_a_known_module_makes_a_run_that_stands_alone(data, tmp_path, make):
@@ -230,7 +229,7 @@ def test_a_saved_model_loads_and_predicts(tmp_path):
 
 
 def test_what_no_settings_rebuild_is_saved_as_weights_with_a_warning(tmp_path):
-    altered = timm.create_model("test_resnet", num_classes=3)
+    altered = pytest.importorskip("timm").create_model("test_resnet", num_classes=3)
     altered.act1 = nn.Tanh()
     with pytest.warns(UserWarning, match="only your code can build this ResNet"):
         save(altered, tmp_path / "m.st")

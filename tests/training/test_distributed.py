@@ -47,6 +47,8 @@ def torchrun(folder, *args, processes=2):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    if sys.platform == "win32":
+        pytest.skip("it names the loopback interface, which Windows has under no fixed name")
     done = subprocess.run(
         [*launcher, "--master-addr=127.0.0.1", f"--master-port={port}", *args],
         cwd=folder,

@@ -67,15 +67,13 @@ def halfway(data, tmp_path):
     return tmp_path / "halfway"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no process groups to signal")
 @pytest.mark.parametrize(
-    ("model", "number", "workers"),
-    [
-        ("gha_nano", signal.SIGKILL, 0),
-        ("pat_nano", signal.SIGKILL, 0),
-        ("gha_nano", signal.SIGTERM, 1),
-    ],
+    ("model", "name", "workers"),
+    [("gha_nano", "SIGKILL", 0), ("pat_nano", "SIGKILL", 0), ("gha_nano", "SIGTERM", 1)],
 )
-def test_a_killed_process_resumes_to_the_same_bytes(tmp_path, model, number, workers):
+def test_a_killed_process_resumes_to_the_same_bytes(tmp_path, model, name, workers):
+    number = getattr(signal, name)
     data = write_folders(tmp_path / "images", count=9)
     whole = train(small_config(data, model=model, **EVERYTHING), tmp_path / "whole").folder
     run = tmp_path / "my run"
