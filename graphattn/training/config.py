@@ -64,7 +64,7 @@ class Config(Settings):
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     seeding: Literal[1, 2] = 2
-    epochs: Count = 9
+    epochs: Count = 8
     batch_size: Count = 64
     optimizer: Literal["muon", "adamw"] = "muon"
     schedule: Literal["linear", "cosine"] = "linear"
