@@ -20,10 +20,16 @@ from unittest import mock
 import torch
 
 import graphattn as ga
+from graphattn.backends import dispatch
 from graphattn.backends import triton as back_end
+from graphattn.errors import by
+from graphattn.forms import blocks
+from graphattn.graphs.graph import form_of
 from graphattn.models.presets import PRESETS
+from graphattn.patterns.gallery import GALLERY
 
 CAPABILITIES = (80, 90)
+GRIDS = {1: (3136,), 2: (56, 56), 3: (4, 28, 28)}
 DTYPES = ("bfloat16", "float32")
 
 
@@ -50,7 +56,8 @@ def preset_step(name, dtype):
 def layer_step(graph, op, grid, dtype="bfloat16", batch=2, heads=2, dim=32, mask=False, **options):
     """A step of one `ga.GraphAttention` whose heads are `dim` wide."""
     like = {"device": "meta", "dtype": getattr(torch, dtype)}
-    layer = ga.GraphAttention(heads * dim, heads, graph, op, backend="triton", **options).to(**like)
+    layer = ga.GraphAttention(heads * dim, heads, graph, op, grid=grid, backend="triton", **options)
+    layer.to(**like)
     x = torch.empty(batch, layer.global_tokens + torch.Size(grid).numel(), heads * dim, **like)
     mask = torch.empty(x.shape[:2], dtype=torch.bool, device="meta") if mask else None
     layer(x.requires_grad_(), grid, mask=mask).sum().backward()
@@ -90,6 +97,7 @@ def _launches(capability, step):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(back_end, "_device_problem", return_value=None),
+        mock.patch.object(back_end, "routes", return_value=True),
         mock.patch.object(torch.cuda, "device"),
     ):
         step()
@@ -130,7 +138,32 @@ def print_kernels(presets):
             print(line(name, dtype, f"sm_{gpu}", own.kernel, *figures), flush=True)
 
 
+def print_fill(presets):
+    """Top-k and routed graphs choose their edges as they run, so only patterns have a figure."""
+    layouts = {}
+
+    def note(call, backend):
+        if call.form.kind == "tiles":
+            layouts[f"{name} at {by(call.form.grid)}"] = call.form.layout
+        return call.v
+
+    for name in presets:
+        with mock.patch.object(dispatch, "run", note), torch.device("meta"):
+            ga.create_model(name)(torch.empty(1, 3, *PRESETS[name].img_size))
+    for name, make in GALLERY.items():
+        grid = GRIDS[make().ndim]
+        layouts[f"{name} at {by(grid)}"] = form_of(ga.Graph.from_pattern(name, grid)).layout
+    line = "{:32} {:>14} {:>14}".format
+    print(line("edges among the pairs", "by update", "by sensor"))
+    for name, layout in layouts.items():
+        sides = ((blocks.fill(layout, side), blocks.shape(layout[0], side)) for side in (0, 1))
+        print(line(name, *(f"{fill:.0%} of {by(shape)}" for fill, shape in sides)))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", default=list(PRESETS))
-    print_kernels(parser.parse_args().presets)
+    presets = parser.parse_args().presets
+    print_fill(presets)
+    print()
+    print_kernels(presets)

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 
@@ -12,12 +13,13 @@ SHARED_MEMORY = 99 * 1024  # the least that a block gets on any GPU from sm_80 o
 def _brisk_interpreter():
     """Triton's interpreter patches its language for each kernel, and again for each step of it.
 
-    Once is enough, and the rest is most of its time.
+    It also tests each integer for overflow, and never reads the result. That is most of its time.
     """
     if not triton._INSTALLED or "TRITON_INTERPRET" not in os.environ or triton._version_problem():
         yield
         return
     from triton.runtime.interpreter import InterpretedFunction as Step
+    from triton.runtime.interpreter import interpreter_builder as builder
 
     patching, patched = Step.__call__, set()
 
@@ -29,6 +31,8 @@ def _brisk_interpreter():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Step, "__call__", call)
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patch.setattr(builder, "options", options)
         yield
 
 

@@ -4,6 +4,7 @@ Sizes are lopsided. The edge lists have empty rows and a node that hears everyth
 that is padding, or that no edge leaves, holds NaN.
 """
 
+import os
 import random
 
 import pytest
@@ -20,7 +21,6 @@ from graphattn.patterns import Pattern
 
 BATCH, HEADS, GRID, OTHER_GRID = 2, 4, (5, 7), (3, 9)
 NODES, OTHERS = 35, 27
-COMPLETE = ("torch", "dgl", "numba")
 
 
 def edge_list(sensors, updates, weighted):
@@ -88,18 +88,17 @@ ON_EDGES = ("scores", "given scores", "given weights")
 
 
 def case(name, use, seed):
-    """`compute(backend)`, its leaves and whether the graph's edges are shared."""
+    """`compute(backend)` and its leaves. Odd seeds have padding, and from 2 on there is dropout."""
     rng = random.Random(f"{name} {use} {seed}")
     torch.manual_seed(rng.getrandbits(32))
     graph, leaves = GRAPHS[name]()
     form = form_of(graph)
     if use in ON_EDGES and not form.shared:
         return None
-    padded, dropout = seed == 1, 0.3 * (seed == 2 or rng.random() < 0.3)
+    padded, dropout = seed % 2, 0.3 * (seed >= 2 or rng.random() < 0.3)
     groups, dim = rng.choice([HEADS, HEADS, 2, 1]), rng.choice([3, 8, 16, 21])
-    unheard = (graph.to_dense().detach() == 0).all(-2).reshape(-1, graph.sensors).all(
-        0
-    ) & form.shared
+    unheard = (graph.to_dense().detach() == 0).all(-2).reshape(-1, graph.sensors).all(0)
+    unheard = unheard.to(torch.empty(0).device) & form.shared
     silent = unheard.expand(BATCH, -1)
     if name == "dense":
         silent = (torch.arange(graph.sensors) == 3).expand(BATCH, -1)
@@ -169,13 +168,29 @@ def case(name, use, seed):
     return compute, leaves
 
 
+def triton_seeds(name, use, device, monkeypatch):
+    """One, since each is a compile. The slow interpreter takes two heads and a third of the table.
+
+    With WHOLE_SWEEP=1 it takes all of it.
+    """
+    number = list(GRAPHS).index(name) + (SUMS + ON_EDGES).index(use)
+    if device.type == "cpu":
+        monkeypatch.setitem(globals(), "HEADS", HEADS if name == "by head" else 2)
+        if number % 3 and not os.environ.get("WHOLE_SWEEP"):
+            pytest.skip("left to a GPU, or to WHOLE_SWEEP=1")
+    return [number % 4]
+
+
 @pytest.mark.parametrize("use", SUMS + ON_EDGES)
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
-def test_it_agrees_with_reference(backend, name, use):
-    skip_unless_available(backend)
-    for seed in range(2) if backend == "triton" else range(3):  # the third has dropout
-        if (made := case(name, use, seed)) is None:
+def test_it_agrees_with_reference(backend, name, use, device, monkeypatch):
+    device = device if backend == "triton" else torch.device("cpu")
+    skip_unless_available(backend, device)
+    for seed in triton_seeds(name, use, device, monkeypatch) if backend == "triton" else range(3):
+        with device:
+            made = case(name, use, seed)
+        if made is None:
             with pytest.raises(ValueError, match="whose edges the whole batch shares"):
                 ga.edge_scores(GRAPHS[name]()[0], *torch.zeros(2, BATCH, HEADS, NODES, 4))
             return
@@ -183,7 +198,8 @@ def test_it_agrees_with_reference(backend, name, use):
         try:
             actual = gradients(compute, leaves, backend)
         except ValueError as error:
-            if backend in COMPLETE or "back end cannot run" not in str(error):
+            may_lack = backend == "triton" and name.startswith(("dense", "topk", "within"))
+            if not may_lack or "back end cannot run" not in str(error):
                 raise
             continue
         for index, (got, wanted) in enumerate(

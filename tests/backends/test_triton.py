@@ -1,8 +1,8 @@
-"""What the shared suite leaves to the Triton back end: its blocks, its memory, its operators."""
+"""What the shared suite leaves to Triton's tile kernels: blocks, hubs, operators."""
 
 import pytest
 import torch
-from cases import assert_agrees, ranked_apart, results, scattered, skip_unless_available
+from cases import assert_agrees, results, scattered, skip_unless_available
 
 import graphattn as ga
 from graphattn.graphs.graph import form_of
@@ -16,39 +16,32 @@ def _available(device):
 
 def dot_case(graph, device, batch=1, heads=1, dim=16, dtype=torch.float32, variants=False):
     leaves = [torch.randn(batch, heads, graph.nodes, dim) for _ in range(3)]
-    leaves += [
-        torch.randn(heads, *shape[0 if variants else 1 :])
-        for shape in form_of(graph).kernel_shapes()
-    ]
+    shapes = form_of(graph).kernel_shapes() if form_of(graph).kind == "tiles" else []
+    leaves += [torch.randn(heads, *shape[0 if variants else 1 :]) for shape in shapes]
     leaves = [x.to(dtype).float().to(device).requires_grad_() for x in leaves]
 
     def compute(backend, dtype=torch.float32):
-        return ga.attention(*(x.to(dtype) for x in leaves[:3]), graph, leaves[3:], backend)
+        return ga.attention(*(x.to(dtype) for x in leaves[:3]), graph, leaves[3:] or None, backend)
 
     return compute, leaves
 
 
-def gat_case(nodes, device, batch=1, heads=1, dim=16, **options):
-    builder = ga.TopK(0.3, calibrate=(nodes,), **options).to(device)
-    q, k = ranked_apart(batch, heads, nodes, dim, device=device)
-    v = torch.randn_like(q).bfloat16().float().requires_grad_()
-    s, t = (torch.randn(batch, heads, nodes, device=device, requires_grad=True) for _ in range(2))
-
-    def compute(backend, dtype=torch.float32):
-        graph = builder(q.to(dtype), k.to(dtype))
-        return ga.softmax_sum(graph, v.to(dtype), additive=(s, t), backend=backend)
-
-    return compute, [q, k, v, s, t, *builder.parameters()]
+def star(nodes):
+    """Node 20 hears all and is heard by all, and each node hears the next."""
+    node, hub = torch.arange(nodes), torch.full((nodes,), 20)
+    ends = torch.cat([node, hub, node.roll(-1)]), torch.cat([hub, node, node])
+    return ga.Graph.from_edge_index(torch.stack(ends), nodes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("path", ["pattern", "full", "topk"])
+@pytest.mark.parametrize("path", ["pattern", "full", "edges"])
 def test_narrow_dtypes_are_within_a_few_roundings(device, path, dtype):
-    if path == "topk":
-        compute, leaves = gat_case(45, device)
-    else:
-        graph = ga.Graph.full(70) if path == "full" else ga.Graph.from_pattern("octagon", (5, 9))
-        compute, leaves = dot_case(graph, device, dtype=dtype)
+    graph = {
+        "pattern": ga.Graph.from_pattern("octagon", (3, 5)),
+        "full": ga.Graph.full(70),
+        "edges": star(30),
+    }[path]
+    compute, leaves = dot_case(graph, device, dtype=dtype)
     actual = results(lambda backend: compute(backend, dtype), leaves, "triton")
     assert actual[0].dtype == dtype
     for got, wanted in zip(actual, results(compute, leaves, "reference"), strict=True):
@@ -56,12 +49,40 @@ def test_narrow_dtypes_are_within_a_few_roundings(device, path, dtype):
 
 
 def test_a_head_of_several_chunks(device):
-    assert_agrees(*dot_case(ga.Graph.full(40), device, dim=150), "triton")
-    assert_agrees(*gat_case(20, device, dim=150), "triton", tolerance=1e-4)
+    graph = ga.Graph.from_pattern("window(4)", (4, 12), global_tokens=1)
+    assert_agrees(*dot_case(graph, device, dim=70), "triton")
 
 
-def test_a_batch_that_ends_inside_a_run_of_samples(device):
-    assert_agrees(*dot_case(ga.Graph.from_pattern("window(2)", (2, 2)), device, batch=11), "triton")
+def test_a_hub_is_shared_among_programs(device, monkeypatch):
+    from graphattn.backends.triton import tiles
+
+    graph, walks, sums = star(300), [], tiles._Pass.sums
+    monkeypatch.setattr(
+        tiles._Pass, "sums", lambda own, *a, **k: walks.append(own) or sums(own, *a, **k)
+    )
+    assert_agrees(*dot_case(graph, device), "triton")
+    assert len(walks) == 3
+    for own in walks:  # the hub's block has several pieces to join
+        assert (own.walk.end - own.walk.begin).max() > 2 * own.run
+
+
+def test_more_global_tokens_than_a_routed_tile_has_cells(device):
+    q, k, v = (scattered(1, 1, 70 + 20, 16, device=device) for _ in range(3))
+    graph = ga.Routed(4)(q, k, (4, 5))
+    assert_agrees(lambda name: ga.attention(q, k, v, graph, backend=name), [q, k, v], "triton")
+
+
+@pytest.mark.parametrize("op", ["dot", "gat", "gcn"])
+def test_a_graph_without_edges(device, op):
+    graph = ga.Graph.from_edge_index(torch.empty(2, 0, dtype=torch.long), 4, torch.empty(0))
+    layer = ga.GraphAttention(16, 1, graph, op).to(device)
+    x = torch.randn(1, 4, 16, device=device, requires_grad=True)
+
+    def compute(backend):
+        layer.backend = backend
+        return layer(x)
+
+    assert_agrees(compute, [x], "triton")
 
 
 def test_a_bias_for_each_slide_of_a_kernel(device):
@@ -77,39 +98,16 @@ def test_a_huge_bias_on_a_whole_row_keeps_its_gradient(device):
     assert_agrees(compute, leaves, "triton")
 
 
-def test_more_planes_than_the_scratch_holds(device, monkeypatch):
-    from graphattn.backends.triton import topk
-
-    monkeypatch.setattr(topk, "SCRATCH_PAIRS", 4 * 32 * 32)
-    assert_agrees(*gat_case(9, device, batch=2, heads=3), "triton", tolerance=1e-4)
-
-
-def test_topk_keeps_no_floats_for_the_pairs_of_a_sample(device):
-    compute, _ = gat_case(40, device, heads=2, dim=4)
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        compute("triton")
-    floats = [x for x in kept if x.is_floating_point()]
-    assert [x.shape for x in floats if x.numel() >= 40 * 40] == [(40, 40)] * 2  # the calibration
-
-
-def test_the_backward_pass_takes_the_choice_that_forward_made(device):
-    q, k = torch.ones(2, 1, 1, 6, 1, device=device)
-    k *= torch.arange(6, device=device)[:, None]
-    v, even = scattered(1, 1, 6, 1, device=device), torch.zeros(1, 1, 6, device=device)
-    graph = ga.TopK(2, symmetrize="none", self_loops=False, weights="binary")(q, k)
-    out = ga.softmax_sum(graph, v, additive=(even, even), backend="triton")
-    k.data.neg_()  # unseen by autograd; ranking again would now pick nodes 0 and 1
-    out.sum().backward()
-    torch.testing.assert_close(v.grad.flatten(), v.new_tensor([0, 0, 0, 0, 3, 3]))
-
-
-def test_a_nan_reaches_only_those_who_hear_it(device):
-    graph = ga.Graph.from_pattern("octagon", (5, 9))
-    q, k, v = torch.randn(3, 1, 1, 45, 8, device=device)
-    q[..., 0, :] = k[..., 0, :] = v[..., 0, :] = torch.nan
-    out = ga.attention(q, k, v, graph, backend="triton")
-    assert torch.equal(out[0, 0].isnan().any(-1).cpu(), graph.to_dense()[:, 0] > 0)
+@pytest.mark.parametrize("pattern", ["octagon", "cross"])
+def test_a_nan_reaches_only_those_who_hear_it(device, pattern):
+    graph = ga.Graph.from_pattern(pattern, (5, 9))
+    q, k, v = torch.randn(3, 1, 1, 45, 16, device=device)
+    v[..., 0, :], v[..., 22, :], k[..., 44, :] = torch.nan, torch.inf, torch.nan
+    out = ga.attention(q, k, v, graph, backend="triton")[0, 0].cpu()
+    hears = graph.to_dense()[:, [0, 22, 44]].any(1)
+    assert torch.equal(~out.isfinite().all(-1), hears)
+    expected = ga.attention(q, k, v, graph, backend="reference")[0, 0].cpu()
+    torch.testing.assert_close(out[~hears], expected[~hears], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
@@ -131,9 +129,11 @@ def test_offsets_beyond_32_bits(device, axis, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("graph", "op"), [("window(2)", "dot"), (ga.TopK(2, calibrate=(2, 3)), "gat")]
+    ("graph", "op"), [("window(2)", "dot"), (ga.Routed(2), "dot"), ("edges", "gat")]
 )
 def test_compiles_without_a_graph_break(device, graph, op):
+    if graph == "edges":
+        graph = ga.Graph.from_edge_index(torch.tensor([[0, 1, 4, 5], [1, 1, 2, 0]]), 6)
     layer = ga.GraphAttention(16, 1, graph, op, backend="triton").to(device)
     x = torch.randn(1, 2, 3, 16, device=device, requires_grad=True)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
@@ -141,45 +141,50 @@ def test_compiles_without_a_graph_break(device, graph, op):
     torch.testing.assert_close(*(results(f, leaves, x) for f in (compiled, layer)))
 
 
-def test_the_operators_describe_themselves_truly(device):
-    from graphattn.backends.triton import table as _  # noqa: F401 (it defines them)
+@pytest.mark.parametrize("use", ["dot", "additive", "sum", "scores"])
+def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
+    from graphattn.backends.triton import tile_paths
 
-    q, k, v = (scattered(1, 2, 5, 3, layout=layout, device=device) for layout in (1, 2, 3))
-    bias, terms, table = (
-        torch.rand(shape, device=device, requires_grad=True)
-        for shape in ((2, 1, 5, 5), (1, 2, 2, 5), (5, 5))
-    )
-    utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
-    for name, inputs in (
-        ("triton_tiles", (q, k, v, [bias], None, "", [5], 0)),
-        ("triton_topk", (q, k, v, terms, [table, table + 1], 2, "all", True, False)),
-    ):
-        forward, backward = (getattr(torch.ops.graphattn, name + end) for end in ("", "_backward"))
-        torch.library.opcheck(forward, inputs, test_utils=utilities)
-        with torch.no_grad():
-            kept = forward(*inputs)
-            torch.library.opcheck(
-                backward, (v, kept, "q k v", *inputs), test_utils="test_faketensor"
-            )
+    graph, given = ga.Graph.full(5), []
+    q, k, v = (scattered(1, heads, 5, 16, layout=heads + 1, device=device) for heads in (2, 1, 1))
+    edges = torch.rand(2, 25, device=device, requires_grad=True)
+    monkeypatch.setattr(tile_paths, "KERNEL", lambda inputs, call: given.append(inputs) or call.v)
+    {
+        "dot": lambda: ga.attention(q, k, v, graph, edges.view(2, 5, 5), "triton"),
+        "additive": lambda: ga.softmax_sum(
+            graph, v, additive=(q[..., 0], k[..., 0]), edge_bias=edges, backend="triton"
+        ),
+        "sum": lambda: ga.weighted_sum(graph, v, weights=edges, backend="triton"),
+        "scores": lambda: ga.edge_scores(graph, q, k, backend="triton"),
+    }[use]()
+    (inputs,), operators = given, torch.ops.graphattn
+    wanted = {"dot": "q k v on_pairs", "additive": "terms v on_pairs", "sum": "v on_pairs"}
+    with torch.no_grad():
+        torch.library.opcheck(operators.triton_tiles, tuple(inputs), test_utils="test_faketensor")
+        kept = operators.triton_tiles(*inputs)
+        arguments = (kept[0], kept, wanted.get(use, "q k"), *inputs)
+        torch.library.opcheck(
+            operators.triton_tiles_backward, arguments, test_utils="test_faketensor"
+        )
 
 
-def test_it_refuses_when_determinism_is_demanded(device):
-    x = torch.zeros(1, 1, 2, 16, device=device)
+def test_results_repeat_and_deterministic_algorithms_take_them(device):
+    compute, leaves = dot_case(ga.Graph.from_pattern("neighbourhood(3)", (3, 6)), device, batch=2)
+    first = results(compute, leaves, "triton")
     torch.use_deterministic_algorithms(True)
     try:
-        with pytest.raises(ValueError, match="deterministic algorithms"):
-            ga.attention(x, x, x, ga.Graph.full(2), backend="triton")
+        torch.testing.assert_close(results(compute, leaves, "triton"), first, rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(False)
 
 
 def test_float32_follows_torchs_tf32_setting():
-    from graphattn.backends.triton.launch import plan_fields
+    from graphattn.backends.triton import launch
 
-    x, before = torch.zeros(1, 1, 2, 16), torch.get_float32_matmul_precision()
+    before = torch.get_float32_matmul_precision()
     try:
         for setting, precision in (("highest", "tf32x3"), ("high", "tf32")):
             torch.set_float32_matmul_precision(setting)
-            assert plan_fields(x, x)[-1] == precision
+            assert launch.precision(torch.float32) == precision
     finally:
         torch.set_float32_matmul_precision(before)

@@ -58,10 +58,25 @@ def call_on(path, device):
     return call_of(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, 0.25, biases))
 
 
-@pytest.mark.parametrize("dtype", fused.DTYPES)
-@pytest.mark.parametrize("path", ["pattern", "topk"])
+@pytest.mark.parametrize(
+    ("path", "dtype"), [("pattern", torch.bfloat16), *(("topk", dtype) for dtype in fused.DTYPES)]
+)
 def test_the_kernels_pass(paths, device, path, dtype):
     assert problem(call_on(path, device), dtype) is None
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        TileCase("pattern", "", 1, "softmax_sum", "dot", 16, 16, False, False, False, True),
+        TileCase("chosen tiles", "", 1, "softmax_sum", "dot", 16, 16, True, False, True, True),
+        TileCase("neighbours", "", 1, "weighted_sum", "own", 0, 16, False, False, False, False),
+        TileCase("edge list", "", 0, "softmax_sum", "additive", 0, 16, False, True, True, False),
+    ],
+    ids=TileCase.title,
+)
+def test_each_kind_of_case_passes(paths, device, case):
+    assert check._outcome(case, device, torch.float16) is None
 
 
 def test_it_runs_once_and_leaves_the_random_state_alone(paths, device, monkeypatch):

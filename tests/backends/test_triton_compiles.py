@@ -1,6 +1,26 @@
-"""The Triton kernels compile to GPU code, which the interpreter alone would never show."""
+"""The tile kernels compile to GPU code, which the interpreter alone would never show."""
+
+import graphattn as ga
+
+GRID = (40, 40)
+LAYERS = {
+    80: [
+        {"graph": "octagon", "op": "dot"},
+        {"graph": "octagon", "op": "dot", "grid": (1, 16), "batch": 1, "heads": 1},
+        {"graph": ga.KNN(9), "op": "gat", "dtype": "float16", "dropout": 0.1, "mask": True},
+    ],
+    90: [
+        {"graph": ga.Routed(), "op": "dot", "dim": 64, "global_tokens": 1},
+        {"graph": "cross", "op": "gin", "dtype": "float32", "dim": 70},
+    ],
+}
 
 
-def test_the_presets(compiled):
-    for kernels in compiled([(gpu, name) for gpu in (80, 90) for name in ("pat_nano", "gha_nano")]):
-        assert any(kernel.tensor_cores for kernel in kernels)
+def test_each_kind_of_walk_and_score(compiled):
+    requests = [(gpu, {"grid": GRID, **layer}) for gpu, own in LAYERS.items() for layer in own]
+    layers = compiled(requests)
+    for kernel in (kernel for kernels in layers for kernel in kernels):
+        assert kernel.tensor_cores or kernel.kernel == "join", kernel
+        assert not kernel.atomics, kernel
+        assert kernel.spills <= 256, kernel
+    assert [kernel.key for kernel in layers[0]] == [kernel.key for kernel in layers[1]]

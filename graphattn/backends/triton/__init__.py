@@ -9,21 +9,37 @@ from torch.torch_version import TorchVersion
 
 from graphattn.backends import fused
 from graphattn.backends.call import Call
+from graphattn.backends.routed import Question
 from graphattn.backends.table import Table
 from graphattn.backends.triton import check
+from graphattn.backends.triton.routing_cases import RoutingCase
 from graphattn.tensors.private import constant
+from graphattn.tensors.tracing import pinned
 
+WIDEST_ROUTED_HEAD = 128
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)
 _OLDEST_TRITON = (3, 6)
 
 
 def refusal(call: Call) -> str | None:
-    if reason := _device_problem(call.v.device) or fused.refusal(call.v):
-        return reason
-    if torch.are_deterministic_algorithms_enabled():
-        return "it sums gradients in no fixed order, and deterministic algorithms are switched on"
-    return None
+    return _device_problem(call.v.device) or fused.refusal(call.v)
+
+
+def routes(asked: Question) -> bool:
+    """Whether `route` can make this choice. In the interpreter, torch is the faster."""
+    q = asked.q
+    if not q.is_cuda or _device_problem(q.device) or fused.refusal(q):
+        return False
+    (dim,) = pinned(q.shape[3:])
+    return dim <= WIDEST_ROUTED_HEAD and not check.problem_of(RoutingCase, q.device, q.dtype, dim)
+
+
+def route(asked: Question) -> tuple[torch.Tensor, torch.Tensor]:
+    from graphattn.backends.triton.routing import KERNEL
+
+    members, ranking = KERNEL.results(asked, asked.q)
+    return members, ranking
 
 
 def paths() -> Table:
@@ -46,7 +62,7 @@ def status() -> str:
     name = torch.cuda.get_device_name(device)
     if failures := check.survey(device):
         return f"failed its check on {name}, so auto uses torch instead: {'; '.join(failures)}"
-    return f"works on {name}: pattern + dot and Top-k + gat agree with torch"
+    return f"works on {name}: the presets' kernels agree with torch"
 
 
 @constant

@@ -1,13 +1,14 @@
 """Small calls that compile to the same kernels as a user's call, for the first-use check."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from graphattn.backends.call import Call
 
-BATCH, HEADS = 5, 2
+BATCH, HEADS = 2, 2
 
 Draw = Callable[..., Tensor]
 """`draw(*shape, features=False)`: a random tensor whose gradient the check compares."""
@@ -28,6 +29,16 @@ class Case(Protocol):
     def title(self) -> str: ...
 
     def call(self, draw: Draw) -> Call: ...
+
+
+@runtime_checkable
+class Choosing(Protocol):
+    """A case for kernels that choose a graph, and so serve no `Call`."""
+
+    def title(self) -> str: ...
+
+    def choices(self, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
+        """What the kernels choose, and what torch does."""
 
 
 def features(draw: Draw, nodes: int, *dims: int) -> list[Tensor]:

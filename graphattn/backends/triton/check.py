@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphattn.backends import reference
 from graphattn.backends import torch as plain_torch
 from graphattn.backends.call import Call
-from graphattn.backends.table import Table
-from graphattn.backends.triton.cases import Case
+from graphattn.backends.table import Path, Table, shared
+from graphattn.backends.triton.cases import Case, Choosing
 from graphattn.tensors.precision import tf32_allowed
 from graphattn.tensors.private import constant
 from graphattn.tensors.tracing import aside
@@ -17,13 +18,16 @@ from graphattn.tensors.tracing import aside
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """How far a result may be from float64's, relative to its norm. TF32 gets float16's."""
 
+_TRUSTED = plain_torch.paths() | shared("tiles", Path(reference.run))
+"""Dense matrices stay small for any pattern, and follow dropout's rule, which SDPA does not."""
+
 _outcomes: dict[tuple[object, ...], str | None] = {}
 
 
 def problem(call: Call, kind: type[Case], dtype: torch.dtype) -> str | None:
     """Why the kernels for `call`, which cases of `kind` try, cannot be trusted on its device."""
     for fields in kind.fields_like(call):
-        if reason := _problem(kind, call.v.device, dtype, *fields):
+        if reason := problem_of(kind, call.v.device, dtype, *fields):
             return reason
     return None
 
@@ -38,11 +42,12 @@ def survey(device: torch.device) -> list[str]:
 
 
 @constant
-def _problem(kind: Any, device: torch.device, dtype: torch.dtype, *fields: Any) -> str | None:
+def problem_of(kind: Any, device: torch.device, dtype: torch.dtype, *fields: Any) -> str | None:
+    """What goes wrong with the case `kind(*fields)`."""
     return _outcome(kind(*fields), device, dtype)
 
 
-def _outcome(case: Case, device: torch.device, dtype: torch.dtype) -> str | None:
+def _outcome(case: Case | Choosing, device: torch.device, dtype: torch.dtype) -> str | None:
     tf32 = dtype == torch.float32 and tf32_allowed()
     key = (case, device, dtype, tf32)
     if key not in _outcomes:
@@ -57,12 +62,17 @@ def _outcome(case: Case, device: torch.device, dtype: torch.dtype) -> str | None
     return _outcomes[key]
 
 
-def _fault(case: Case, device: torch.device, dtype: torch.dtype, tolerance: float) -> str | None:
+def _fault(
+    case: Case | Choosing, device: torch.device, dtype: torch.dtype, tolerance: float
+) -> str | None:
     try:
         from graphattn.backends.triton.table import PATHS
 
-        found = _results(PATHS, case, device, dtype, torch.float32)
-        expected = _results(plain_torch.paths(), case, device, torch.float64, torch.float64)
+        if isinstance(case, Choosing):
+            found, expected = case.choices(device)
+        else:
+            found = _results(PATHS, case, device, dtype, torch.float32)
+            expected = _results(_TRUSTED, case, device, torch.float64, torch.float64)
         # A norm below 1 counts as 1, since a gradient can be exactly zero.
         errors = [
             (a - b).norm() / b.norm().clamp(min=1) for a, b in zip(found, expected, strict=True)

@@ -40,6 +40,14 @@ class Features(NamedTuple):
     dim: tl.constexpr
 
 
+class Numbers(NamedTuple):
+    """A `(batch or 1, heads or 1, count, …)` tensor. The strides are `varying`, and count items."""
+
+    data: Tensor
+    sample_stride: int
+    head_stride: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a kernel is compiled for. A head of any size is walked in chunks of `chunk`."""
@@ -63,9 +71,12 @@ def kernel(*sizes: str) -> Callable[[Callable[..., None]], Any]:
 
 def plan_fields(q: Tensor, v: Tensor) -> tuple[int, int, int, str]:
     chunk = block_size(max(q.shape[-1], v.shape[-1]))
-    # Three TF32 products make one of nearly float32's precision. Narrower types ignore the choice.
-    precision = "tf32x3" if v.dtype == torch.float32 and not tf32_allowed() else "tf32"
-    return chunk, blocks(q.shape[-1], chunk), blocks(v.shape[-1], chunk), precision
+    return chunk, blocks(q.shape[-1], chunk), blocks(v.shape[-1], chunk), precision(v.dtype)
+
+
+def precision(dtype: torch.dtype) -> str:
+    """Three TF32 products make one of nearly float32's precision. Narrower types ignore this."""
+    return "tf32x3" if dtype == torch.float32 and not tf32_allowed() else "tf32"
 
 
 def features(x: Tensor) -> Features:
@@ -75,6 +86,13 @@ def features(x: Tensor) -> Features:
     unit = math.gcd(_WIDEST_VECTOR, x.shape[3], *strides)
     sample, head, node = (varying(stride // unit) for stride in strides)
     return Features(x, sample, head, node, tl.constexpr(unit), tl.constexpr(x.shape[3]))
+
+
+def numbers(x: Tensor) -> Numbers:
+    if not x.is_contiguous() or x.data_ptr() % 16:  # Triton compiles apart for an odd address
+        x = x.clone(memory_format=torch.contiguous_format)
+    batch, heads, count, *_ = x.shape
+    return Numbers(x, varying(heads * count * (batch > 1)), varying(count * (heads > 1)))
 
 
 def varying(number: int) -> int:

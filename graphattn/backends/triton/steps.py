@@ -46,8 +46,8 @@ def _places(
 ) -> "tuple[tl.tensor, ...]":
     lanes = chunk * plan.chunk + tl.arange(0, plan.chunk)
     plane = rows.sample * known(x.sample_stride) + rows.head * known(x.head_stride)
-    starts = (plane + rows.nodes * known(x.node_stride)) * x.unit
-    pointers = x.data + starts[:, None] + lanes[None, :]
+    start = x.data + plane * x.unit
+    pointers = start + rows.nodes[:, None] * known(x.node_stride) * x.unit + lanes[None, :]
     return pointers, rows.live[:, None] & (lanes < x.dim)[None, :]
 
 

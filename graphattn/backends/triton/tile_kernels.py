@@ -1,191 +1,307 @@
-"""Pattern + `dot`: a program gathers a block of a tile's cells by the group's index tables.
+"""The kernels of patterns, chosen tiles and edge lists, for every kind of score.
 
-`plan` is a `tiles.TilePlan`. `bias` is `(heads, variants, update cells, sensor cells)`, padded to
-whole blocks, `mask` is `(batch, nodes)`, and either may be None. `notes` is
-`(batch, heads, 2, nodes)`.
+Each program finishes the sums of its own block, so nothing is added atomically. A head that is
+wider than `plan.chunk` takes a program for each chunk. `plan` is a `tiles.TilePlan`.
 """
 
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
-from graphattn.backends.triton.launch import Features, kernel, step
-from graphattn.backends.triton.steps import (
-    NOTHING,
-    Rows,
-    add,
-    extend_softmax,
-    finish_softmax,
-    mean_d_alpha,
-    mix,
+from graphattn.backends.triton.launch import Features, Numbers, kernel, step
+from graphattn.backends.triton.steps import NOTHING, Rows, gather, known, store
+from graphattn.backends.triton.tile_pairs import (
+    SLOPE,
+    Job,
+    dropped,
+    load,
     products,
-    recall,
-    start_softmax,
-    store,
+    read,
+    scores_of,
+    take_step,
+    write_pairs,
+)
+from graphattn.backends.triton.tile_tasks import (
+    Lists,
+    Task,
+    own_rows,
+    plane_of,
+    put,
+    spare_rows,
+    take_task,
 )
 
 
-class Tables(NamedTuple):
-    """A group's contiguous tables, and the sizes of its bias."""
+class Results(NamedTuple):
+    """Sums for a side's nodes, or for the spare rows."""
 
-    update: Tensor
-    sensor: Tensor
-    variant: Tensor
-    variants: int
-    updates: int
-    sensors: int
+    features: Features | None
+    """The gradient of its features or terms."""
+    messages: Features | None
+    """The output, or the gradient of `v`."""
+    notes: Numbers | None
+    """The peak and the total of each node's softmax, side by side.
 
-
-@step
-def _split(number: tl.tensor, count: tl.tensor) -> "tuple[tl.tensor, ...]":
-    return number // count, (number % count).to(tl.int64)
-
-
-@step
-def _cells(
-    table: tl.tensor, tile: tl.tensor, count: tl.tensor, block: tl.tensor, size: tl.constexpr
-) -> tl.tensor:
-    """The nodes of a block of this tile's cells: −1 where there is none."""
-    cells = block * size + tl.arange(0, size)
-    return tl.load(table + tile * count + cells, cells < count, other=-1)
-
-
-@step
-def _unpadded(
-    sample: tl.tensor,
-    head: tl.tensor,
-    cell_nodes: tl.tensor,
-    there: tl.tensor,
-    mask: "tl.tensor | None",
-    nodes: tl.tensor,
-) -> Rows:
-    if mask is not None:
-        there = tl.load(mask + sample * nodes + cell_nodes, there, other=0) != 0
-    return Rows(sample, head, cell_nodes, there)
-
-
-@step
-def _bias_places(
-    group: Tables,
-    tile: tl.tensor,
-    head: tl.tensor,
-    row_block: tl.tensor,
-    column_block: tl.tensor,
-    plan: tl.constexpr,
-) -> tl.tensor:
-    table = head * group.variants + tl.load(group.variant + tile) % group.variants
-    rows = (table * plan.row_blocks + row_block) * plan.rows + tl.arange(0, plan.rows)
-    starts = (rows * plan.column_blocks + column_block) * plan.columns
-    return starts[:, None] + tl.arange(0, plan.columns)[None, :]
-
-
-@kernel("heads", "nodes", "tiles")
-def forward(
-    q: Features,
-    k: Features,
-    v: Features,
-    bias: "tl.tensor | None",
-    mask: "tl.tensor | None",
-    group: Tables,
-    out: Features,
-    notes: tl.tensor,
-    heads: tl.tensor,
-    nodes: tl.tensor,
-    tiles: tl.tensor,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> None:
-    """A program for each sample, tile, block of update cells, head, and chunk of `v`."""
-    rest, head = _split(tl.program_id(0), heads)
-    rest, row_block = _split(rest, plan.row_blocks)
-    rest, tile = _split(rest, tiles)
-    sample, chunk = rest.to(tl.int64), tl.program_id(1)
-    updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
-    rows = _unpadded(sample, head, updates, updates >= 0, mask, nodes)
-
-    peak, total, mixed = start_softmax(plan.rows, plan)
-    for block in range(plan.column_blocks):
-        sensors = _cells(group.sensor, tile, group.sensors, block, plan.columns)
-        columns = _unpadded(sample, head, sensors, sensors >= 0, mask, nodes)
-        logits = products(q, rows, k, columns, plan.key_chunks, plan) * scale
-        if bias is not None:
-            logits += tl.load(bias + _bias_places(group, tile, head, row_block, block, plan))
-        logits = tl.where(rows.live[:, None] & columns.live[None, :], logits, NOTHING)
-        peak, total, mixed = extend_softmax(peak, total, mixed, logits, v, columns, chunk, plan)
-
-    own_notes = notes + (sample * heads + head) * 2 * nodes + updates
-    mixed = finish_softmax(peak, total, mixed, own_notes, nodes, (updates >= 0) & (chunk == 0))
-    store(out, Rows(sample, head, updates, updates >= 0), chunk, mixed, plan)
-
-
-@kernel("batch", "heads", "nodes", "tiles")
-def backward(
-    q: Features,
-    k: Features,
-    v: Features,
-    bias: "tl.tensor | None",
-    mask: "tl.tensor | None",
-    group: Tables,
-    out: Features,
-    notes: tl.tensor,
-    d_out: Features,
-    dq: Features,
-    dk: Features,
-    dv: Features,
-    d_bias: tl.tensor,
-    batch: tl.tensor,
-    heads: tl.tensor,
-    nodes: tl.tensor,
-    tiles: tl.tensor,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> None:
-    """A program for each block of a tile's pairs, head, and run of samples.
-
-    It adds to `d_bias` once for the whole run. Tiles share sensors, so `dk` and `dv` are sums that
-    start at zero, as is `dq` where a tile has several blocks of sensors.
+    The two stay apart, since a large peak would swallow the logarithm of the total.
     """
-    rest, head = _split(tl.program_id(0), heads)
-    rest, column_block = _split(rest, plan.column_blocks)
-    rest, row_block = _split(rest, plan.row_blocks)
-    run, tile = _split(rest, tiles)
-    updates = _cells(group.update, tile, group.updates, row_block, plan.rows)
-    sensors = _cells(group.sensor, tile, group.sensors, column_block, plan.columns)
-    if bias is not None:
-        places = _bias_places(group, tile, head, row_block, column_block, plan)
-        own_bias = tl.load(bias + places)
-    d_own_bias = tl.full((plan.rows, plan.columns), 0.0, tl.float32)
 
-    for place in range(plan.samples):
-        sample = run.to(tl.int64) * plan.samples + place
-        present = Rows(sample, head, updates, (updates >= 0) & (sample < batch))
-        rows = _unpadded(sample, head, updates, present.live, mask, nodes)
-        columns = _unpadded(sample, head, sensors, (sensors >= 0) & (sample < batch), mask, nodes)
-        edge = rows.live[:, None] & columns.live[None, :]
-        logits = products(q, rows, k, columns, plan.key_chunks, plan) * scale
-        if bias is not None:
-            logits += own_bias
-        own_notes = notes + (sample * heads + head) * 2 * nodes + updates
-        alpha = recall(tl.where(edge, logits, NOTHING), own_notes, nodes, rows.live, 1.0)
 
-        d_alpha = products(d_out, rows, v, columns, plan.value_chunks, plan)
-        if plan.column_blocks == 1:
-            mean = tl.sum(alpha * d_alpha, 1)
+class Kept(NamedTuple):
+    """What the backward pass has for the update nodes."""
+
+    out: Features
+    notes: Numbers
+    means: Numbers
+    """`Σⱼ αᵢⱼ dαᵢⱼ`, which the pass by update node leaves for the pass by sensor."""
+
+
+@step
+def _begin(job: Job, plan: tl.constexpr) -> "tuple[Task, tl.tensor]":
+    task = take_task(job.lists, known(job.lists.extras) + known(job.lists.blocks), plan)
+    return task, tl.program_id(1) % plan.chunks  # which is a constant where there is one chunk
+
+
+@step
+def _mix(weights: tl.tensor, values: tl.tensor, sums: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.dot(weights.to(values.dtype), values, sums, input_precision=plan.precision)
+
+
+@step
+def _on_tensor_cores(x: tl.tensor) -> tl.tensor:
+    """`0·0 + x`. Without it the compiler takes a softmax twice, laid out as loaded and as used."""
+    left = tl.full((x.shape[0], 16), 0, tl.float16)
+    return tl.dot(left, tl.full((16, x.shape[1]), 0, tl.float16), x)
+
+
+@step
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on results below 10⁻³⁸."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@step
+def _base(peak: tl.tensor) -> tl.tensor:
+    return tl.where(peak == NOTHING, 0.0, peak)
+
+
+@step
+def _inverse(total: tl.tensor) -> tl.tensor:
+    return tl.where(total == 0, 0.0, 1.0 / total)
+
+
+@step
+def _read_notes(notes: Numbers, rows: Rows) -> "tuple[tl.tensor, ...]":
+    peaks = plane_of(notes, rows) + 2 * rows.nodes
+    return tl.load(peaks, rows.live, other=NOTHING), tl.load(peaks + 1, rows.live, other=0.0)
+
+
+@step
+def _write_notes(notes: Numbers, rows: Rows, peak: tl.tensor, total: tl.tensor) -> None:
+    peaks = plane_of(notes, rows) + 2 * rows.nodes
+    tl.store(peaks, peak, rows.live)
+    tl.store(peaks + 1, total, rows.live)
+
+
+@step
+def _attend(
+    job: Job, task: Task, chunk: tl.tensor, whole: Results, spare: Results,
+    wary: tl.constexpr, plan: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Store the task's sums, and say whether any is not finite.
+
+    A `wary` pass moves a value that is not finite into its scores, where only edges see it.
+    """
+    own = load(job.own, task, task.nodes, chunk, plan)
+    peak, total = tl.full((plan.rows,), NOTHING, tl.float32), tl.full((plan.rows,), 0, tl.float32)
+    mixed = tl.full((plan.rows, plan.chunk), 0, tl.float32)
+    for offset in tl.range(0, task.count, plan.columns, num_stages=1 if wary else None):
+        at = take_step(job, task, offset, chunk, plan)
+        scores, values = scores_of(job, task, own, at, chunk, plan), at.partners.messages
+        if wary:
+            spoiled = values.to(tl.float32) * 0.0
+            scores += tl.sum(spoiled, 1)[None, :]
+            values = tl.where(spoiled == 0, values, 0.0).to(values.dtype)
+        if plan.softmax:
+            if job.on_pairs is not None:
+                scores = _on_tensor_cores(scores)
+            scores = tl.where(at.edges, scores, NOTHING)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            base = _base(new_peak)
+            weights, fade = _exp(scores - base[:, None]), _exp(peak - base)
+            peak, total, mixed = new_peak, total * fade + tl.sum(weights, 1), mixed * fade[:, None]
         else:
-            mean = mean_d_alpha(d_out, out, rows, plan)
-        d_logits = tl.where(edge, alpha * (d_alpha - mean[:, None]), 0.0)
-        d_own_bias += d_logits
+            weights = tl.where(at.edges, scores, 0.0)
+        mixed = _mix(dropped(job, own, at, weights), values, mixed, plan)
 
-        for chunk in range(plan.value_chunks):
-            add(dv, columns, chunk, mix(tl.trans(alpha), d_out, rows, chunk, plan), plan)
-        for chunk in range(plan.key_chunks):
-            add(dk, columns, chunk, mix(tl.trans(d_logits), q, rows, chunk, plan) * scale, plan)
-            d_rows = mix(d_logits, k, columns, chunk, plan) * scale
-            if plan.column_blocks == 1:
-                store(dq, present, chunk, tl.where(rows.live[:, None], d_rows, 0.0), plan)
-            else:
-                add(dq, rows, chunk, d_rows, plan)
+    if plan.softmax:
+        mixed *= _inverse(total)[:, None]
+        if (chunk == 0) & ~task.extra:
+            _write_notes(whole.notes, own_rows(task), peak, total)
+        if spare.notes is not None:  # noqa: SIM102
+            if (chunk == 0) & task.extra:
+                _write_notes(spare.notes, spare_rows(task, task.number, plan), peak, total)
+    else:
+        mixed *= job.scale
+    put(task, own.rows, whole.messages, spare.messages, chunk, mixed, plan)
+    return tl.sum(mixed * 0.0) != 0
 
-    if bias is not None:
-        tl.atomic_add(d_bias + places, d_own_bias, sem="relaxed")
+
+@kernel()
+def forward(job: Job, whole: Results, spare: Results, plan: tl.constexpr) -> None:
+    """The weighted sum of the partners' messages, after a softmax or times `job.scale`."""
+    task, chunk = _begin(job, plan)
+    if task.idle:
+        return
+    spoiled = _attend(job, task, chunk, whole, spare, False, plan)
+    if job.lists.bits is not None:  # noqa: SIM102 (this one is decided when it compiles)
+        if spoiled:  # 0·NaN may have reached a node that does not hear it
+            tl.debug_barrier()
+            _attend(job, task, chunk, whole, spare, True, plan)
+
+
+@kernel()
+def edge_scores(job: Job, out: Numbers, plan: tl.constexpr) -> None:
+    """Each edge's score, after any dropout. One program takes all the chunks."""
+    task, chunk = _begin(job, plan)
+    if task.idle:
+        return
+    own = load(job.own, task, task.nodes, chunk, plan)
+    for offset in range(0, task.count, plan.columns):
+        at = take_step(job, task, offset, chunk, plan)
+        scores = dropped(job, own, at, scores_of(job, task, own, at, chunk, plan))
+        write_pairs(out, task, at, tl.where(at.edges & own.rows.live[:, None], scores, 0.0), plan)
+
+
+@step
+def _mean_d_alpha(d_out: Features, out: Features, rows: Rows, plan: tl.constexpr) -> tl.tensor:
+    """It takes no pass over the edges, as it equals `d_outᵢ·outᵢ`."""
+    sums = tl.full((plan.rows,), 0, tl.float32)
+    for chunk in range(plan.chunks):
+        left, right = gather(d_out, rows, chunk, plan), gather(out, rows, chunk, plan)
+        sums += tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
+    return sums
+
+
+@step
+def _softmax_backward(
+    job: Job, task: Task, chunk: tl.tensor, whole: Results, spare: Results, kept: Kept,
+    d_pairs: "Numbers | None", wants_pairs: tl.tensor, by_sensor: tl.constexpr, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    own = load(job.own, task, task.nodes, chunk, plan)
+    if not by_sensor:
+        own_mean = _mean_d_alpha(job.own.messages, kept.out, own.rows, plan)
+        noted = own.rows.live & (chunk == 0) & ~task.extra
+        tl.store(plane_of(kept.means, task) + task.nodes, own_mean, noted)
+        own_peak, own_total = _read_notes(kept.notes, own.rows)
+    d_features = tl.full((plan.rows, plan.chunk), 0, tl.float32)
+    d_values, d_terms = d_features, tl.full((plan.rows,), 0, tl.float32)
+
+    for offset in range(0, task.count, plan.columns):
+        at = take_step(job, task, offset, chunk, plan)
+        theirs = at.partners
+        if by_sensor:
+            peaks, totals = _read_notes(kept.notes, theirs.rows)
+            base, inverse = _base(peaks)[None, :], _inverse(totals)[None, :]
+            mean = read(kept.means, theirs.rows)[None, :]
+        else:
+            base, inverse = _base(own_peak)[:, None], _inverse(own_total)[:, None]
+            mean = own_mean[:, None]
+        below = scores_of(job, task, own, at, chunk, plan) - base
+        # A NaN that the minimum hides still arrives, by way of the total.
+        alpha = tl.where(at.edges, _exp(tl.minimum(below, 0.0)) * inverse, 0.0)
+        if by_sensor:
+            d_values = _mix(dropped(job, own, at, alpha), theirs.messages, d_values, plan)
+        d_alpha = products(
+            job.own.messages, own.messages, own.rows,
+            job.partner.messages, theirs.messages, theirs.rows, chunk, plan,
+        )  # fmt: skip
+        d_scores = tl.where(at.edges, alpha * (dropped(job, own, at, d_alpha) - mean), 0.0)
+        if job.own.features is not None:
+            d_features = _mix(d_scores, theirs.features, d_features, plan)
+        elif job.own.terms is not None:
+            rising = own.terms[:, None] + theirs.terms[None, :] > 0
+            d_terms += tl.sum(tl.where(rising, d_scores, d_scores * SLOPE), 1)
+        if d_pairs is not None:  # noqa: SIM102
+            if wants_pairs & (chunk == 0):
+                write_pairs(d_pairs, task, at, d_scores, plan)
+
+    if job.own.features is not None:
+        put(task, own.rows, whole.features, spare.features, chunk, d_features * job.scale, plan)
+    elif job.own.terms is not None:
+        put(
+            task,
+            own.rows,
+            whole.features,
+            spare.features,
+            chunk,
+            d_features + d_terms[:, None],
+            plan,
+        )
+    if by_sensor:
+        put(task, own.rows, whole.messages, spare.messages, chunk, d_values, plan)
+
+
+@kernel()
+def updates_backward(
+    job: Job, whole: Results, spare: Results, kept: Kept,
+    d_pairs: "Numbers | None", wants_pairs: tl.tensor, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """A softmax's gradients for the update nodes and the pairs. It must run before the next."""
+    task, chunk = _begin(job, plan)
+    if not task.idle:
+        _softmax_backward(job, task, chunk, whole, spare, kept, d_pairs, wants_pairs, False, plan)
+
+
+@kernel()
+def sensors_backward(
+    job: Job, whole: Results, spare: Results, kept: Kept, plan: tl.constexpr
+) -> None:
+    task, chunk = _begin(job, plan)
+    if not task.idle:
+        _softmax_backward(job, task, chunk, whole, spare, kept, None, False, True, plan)
+
+
+@kernel()
+def join(
+    lists: Lists,
+    whole: Features,
+    spare: Features,
+    notes: "Numbers | None",
+    spare_notes: "Numbers | None",
+    plan: tl.constexpr,
+) -> None:
+    """Add the extra tasks' sums to their block's. With notes, each is a share of one softmax."""
+    task = take_task(lists, known(lists.extras), plan)
+    rows = own_rows(task)
+    if task.pieces > 0:
+        if notes is not None:
+            own_peak, own_total = _read_notes(notes, rows)
+            peak, total = own_peak, own_total
+            for piece in range(task.pieces):
+                piece_rows = spare_rows(task, task.number + piece, plan)
+                its_peak, its_total = _read_notes(spare_notes, piece_rows)
+                new_peak = tl.maximum(peak, its_peak)
+                total = _faded(peak, total, new_peak) + _faded(its_peak, its_total, new_peak)
+                peak = new_peak
+        for chunk in range(plan.chunks):
+            sums = gather(whole, rows, chunk, plan).to(tl.float32)
+            if notes is not None:
+                sums *= _faded(own_peak, own_total, peak)[:, None]
+            for piece in range(task.pieces):
+                piece_rows = spare_rows(task, task.number + piece, plan)
+                part = gather(spare, piece_rows, chunk, plan)
+                if notes is not None:
+                    its_peak, its_total = _read_notes(spare_notes, piece_rows)
+                    part *= _faded(its_peak, its_total, peak)[:, None]
+                sums += part
+            if notes is not None:
+                sums *= _inverse(total)[:, None]
+            store(whole, rows, chunk, sums, plan)
+        if notes is not None:
+            tl.debug_barrier()  # every warp has read the notes
+            _write_notes(notes, rows, peak, total)
+
+
+@step
+def _faded(peak: tl.tensor, total: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
+    return total * _exp(peak - _base(new_peak))

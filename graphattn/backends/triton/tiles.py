@@ -1,132 +1,331 @@
-"""Setting up the kernels of pattern + `dot`, one launch for each group of tiles."""
+"""Setting up the kernels of patterns, chosen tiles and edge lists.
 
-from collections.abc import Sequence
+A weighted sum's gradient is the same sum along the sensors' walk, and an edge's score and its
+weight are each other's gradients. So only a softmax has backward kernels.
+"""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.fused import new_features
 from graphattn.backends.triton import tile_kernels as kernels
+from graphattn.backends.triton import walks
 from graphattn.backends.triton.launch import (
-    Plan,
     block_size,
     blocks,
     features,
     launch,
-    new_sums,
-    padded,
-    plan_fields,
-    power_of_two,
-    trimmed,
+    numbers,
+    precision,
+    varying,
 )
-from graphattn.backends.triton.tile_kernels import Tables
-from graphattn.forms.tables import Group
+from graphattn.backends.triton.tile_kernels import Kept, Results
+from graphattn.backends.triton.tile_pairs import Job, Side
+from graphattn.backends.triton.tile_tasks import Lists
+from graphattn.forms import blocks as patterns
+from graphattn.forms import tables
+from graphattn.forms.blocks import Walk
 
-_MOST_SAMPLES = 8
-"""How many samples a program of the backward pass sums before it adds to the bias gradient."""
+
+class Inputs(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
+    """None for the scores themselves."""
+    terms: list[Tensor]
+    """An additive score's, for the update nodes and the sensors. All of the sensors' tensors have
+    the same number of heads."""
+    sensor_bias: Tensor | None
+    on_pairs: Tensor | None
+    """`(batch or 1, heads or 1, …)`: a value for each edge, or the flattened position biases."""
+    numbered: str
+    """Which of the two, as in `forms.blocks.walk`."""
+    scale: float
+    softmax: bool
+    self_loops: bool
+    keys: list[Tensor]
+    threshold: int
+    rate: float
+    masks: list[Tensor]
+    heads: int
+    updates: int
+    sensors: int
+
+    chosen: list[Tensor]
+    """The tables of chosen tiles; or else the next two are an edge list's; or it is a pattern."""
+    by_update: list[Tensor]
+    by_sensor: list[Tensor]
+    pattern: str
+    grid: list[int]
+    sensor_grid: list[int]
+    global_tokens: int
+
+    @property
+    def layout(self) -> tables.Layout:
+        return self.pattern, tuple(self.grid), tuple(self.sensor_grid), self.global_tokens
 
 
 @dataclass(frozen=True)
-class TilePlan(Plan):
-    """Update cells are the rows of a block, and sensor cells its columns."""
+class TilePlan:
+    """What a kernel is compiled for, beside which of its arguments are None."""
 
     rows: int
     columns: int
-    row_blocks: int
-    column_blocks: int
-    samples: int
+    chunk: int
+    chunks: int
+    span: int = 1
+    """How many partners an entry stands for."""
+    width: int = 1
+    """How many values on pairs an entry has."""
+    softmax: bool = False
+    precision: str = "tf32"
+
+    @property
+    def warps(self) -> int:
+        """One for a tensor core's 16 rows, so that no softmax crosses warps."""
+        return self.rows // 16
 
 
-def new_notes(v: Tensor) -> list[Tensor]:
-    """Room for the peak and the total of each node's softmax."""
-    return [v.new_empty((*v.shape[:2], 2, v.shape[2]), dtype=torch.float32)]
+def new_results(x: Inputs) -> list[Tensor]:
+    """The output, and for a softmax its notes."""
+    if x.v is None:
+        assert x.q is not None
+        edges = x.by_update[-1].shape[-1] if x.by_update else tables.edge_count(x.layout)
+        return [x.q.new_empty(x.q.shape[0], x.heads, edges)]
+    out = _new_rows(x.v, x.heads, x.updates)
+    notes = [out.new_empty((*out.shape[:2], 2 * x.updates), dtype=torch.float32)]
+    return [out, *notes] if x.softmax else [out]
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    biases: Sequence[Tensor],
-    mask: Tensor | None,
-    groups: Sequence[Group],
-) -> list[Tensor]:
-    """The output and the notes."""
-    batch, heads, nodes, key_dim = q.shape
-    out, (notes,) = new_features(v), new_notes(v)
-    inputs, mask = [features(x) for x in (q, k, v)], _full_mask(mask, batch)
-    for group, bias in zip_longest(groups, biases):
-        plan, tiles = _plan(q, v, group, samples=1), len(group.update)
-        bias = None if bias is None else _padded(bias, plan)
-        launch(
-            kernels.forward,
-            (batch * tiles * plan.row_blocks * heads, plan.value_chunks),
-            v.device,
-            *(*inputs, bias, mask, _tables(group, bias), features(out), notes),
-            *(heads, nodes, tiles, key_dim**-0.5, plan),
-            warps=_warps(plan, v),
-        )
-    return [out, notes]
+def forward(x: Inputs) -> list[Tensor]:
+    if x.v is None:
+        return [_Pass(x, False, x.q, x.k).edge_scores()]
+    results = new_results(x)
+    _Pass(x, False, x.q, x.k, None, x.v).sums(kernels.forward, None, *results)
+    return results
 
 
 def backward(
-    d_out: Tensor,
-    out: Tensor,
-    notes: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    biases: Sequence[Tensor],
-    mask: Tensor | None,
-    groups: Sequence[Group],
-) -> list[Tensor]:
-    """The gradients of `q`, `k`, `v` and each bias."""
-    batch, heads, nodes, key_dim = q.shape
-    samples = min(power_of_two(batch), _MOST_SAMPLES)
-    plans = [_plan(q, v, group, samples) for group in groups]
-    dq = new_features(q) if all(plan.column_blocks == 1 for plan in plans) else new_sums(q)
-    sums = [dq, new_sums(k), new_sums(v)]
-    inputs, mask = [features(x) for x in (q, k, v)], _full_mask(mask, batch)
-    results = [features(out), notes.contiguous(), *map(features, (d_out, *sums))]
-    tables = list(map(_padded, biases, plans))
-    d_tables = [table.new_zeros(table.shape) for table in tables]
-    for group, plan, bias, d_bias in zip_longest(groups, plans, tables, d_tables):
-        tiles = len(group.update)
-        launch(
-            kernels.backward,
-            (blocks(batch, samples) * tiles * plan.row_blocks * plan.column_blocks * heads,),
-            v.device,
-            *(*inputs, bias, mask, _tables(group, bias), *results, d_bias),
-            *(batch, heads, nodes, tiles, key_dim**-0.5, plan),
-            warps=_warps(plan, v),
+    x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
+) -> dict[str, Any]:
+    if x.softmax:
+        return _softmax_backward(x, d_out, kept, "on_pairs" in wanted)
+    found = {}
+    if x.v is None:
+        x = x._replace(on_pairs=d_out.float())
+    for name, by_sensor, values in (("q", False, x.k), ("k", True, x.q), ("v", True, d_out)):
+        if name in wanted:
+            given = getattr(x, name)
+            rows = _new_rows(given, x.heads, given.shape[2])
+            sides = (values, None) if by_sensor else (None, values)
+            _Pass(x, by_sensor, None, None, *sides).sums(kernels.forward, None, rows)
+            found[name] = _of_groups(rows, given)
+    if x.on_pairs is not None and "on_pairs" in wanted:
+        d_weights = _Pass(x._replace(on_pairs=None), False, d_out, x.v).edge_scores()
+        found["on_pairs"] = _of_planes(d_weights, x.on_pairs)
+    return found
+
+
+def _softmax_backward(
+    x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wants_pairs: bool
+) -> dict[str, Any]:
+    assert x.v is not None
+    out, notes = kept
+    means = notes.new_empty(*notes.shape[:2], x.updates)
+    given = [term[..., None] for term in x.terms] or [x.q, x.k]
+    dq, dk, dv = (
+        None if like is None else _new_rows(like, x.heads, like.shape[2]) for like in (*given, x.v)
+    )
+    known = Kept(features(out), numbers(notes), numbers(means))
+    first, d_pairs = _Pass(x, False, x.q, x.k, d_out, x.v), None
+    if x.on_pairs is not None:
+        d_pairs = first.new_pairs() if wants_pairs else d_out.new_empty(1, 1, 1, 1)
+    first.sums(kernels.updates_backward, dq, more=(known, _some(numbers, d_pairs), wants_pairs))
+    found: dict[str, Any] = {}
+    if x.on_pairs is not None and d_pairs is not None and wants_pairs:
+        found["on_pairs"] = first.in_order(_of_planes(d_pairs, x.on_pairs))
+    del d_pairs
+    _Pass(x, True, x.q, x.k, d_out, x.v).sums(kernels.sensors_backward, dk, dv, more=(known,))
+    for name, rows, like in zip("qkv", (dq, dk, dv), (*given, x.v), strict=True):
+        if rows is not None and like is not None:
+            found[name] = _of_groups(rows, like)
+    if x.terms:
+        found["terms"] = [found.pop(name)[..., 0].contiguous() for name in "qk"]
+    return found
+
+
+class _Pass:
+    """One walk over the graph, with the features and the values that each side has in it."""
+
+    def __init__(
+        self,
+        x: Inputs,
+        by_sensor: bool,
+        q: Tensor | None,
+        k: Tensor | None,
+        update_values: Tensor | None = None,
+        sensor_values: Tensor | None = None,
+    ) -> None:
+        vectors = [t for t in (q, k, update_values, sensor_values) if t is not None]
+        self.x, self.like = x, vectors[0]
+        self.walk = walk = _walk(x, by_sensor, self.like.device)
+        self.plan = _plan(walk, self.like.dtype, max(t.shape[3] for t in vectors), x.softmax)
+        entries, count = walk.partners.shape[2], len(walk.own)
+        # Such runs take about as long to walk as a hub's pieces take to join.
+        run = (math.isqrt(entries // walk.columns) // 2 + 2) * walk.columns if walk.skewed else None
+        self.run, self.extras = run, 0 if run is None else entries // run + 1
+        self.planes = len(self.like) * x.heads
+        self.programs = self.planes * (self.extras + count)
+        lists = Lists(
+            walk.own,
+            *(numbers(table) for table in (walk.begin, walk.end, walk.partners)),
+            _some(numbers, walk.bits),
+            walk.cells,
+            *(varying(size) for size in (x.heads, count, self.extras)),
+            _some(varying, run),
         )
-    return [*(x.to(v.dtype) for x in sums), *map(trimmed, d_tables, biases)]
+        updates, sensors = _side(x, 0, q, update_values), _side(x, 1, k, sensor_values)
+        self.job = Job(
+            *((sensors, updates) if by_sensor else (updates, sensors)),
+            lists,
+            _some(numbers, self._on_pairs(by_sensor)),
+            x.scale,
+            x.self_loops,
+            varying(x.threshold + 2**32),
+            1 / (1 - x.rate) if x.rate < 1 else 0.0,
+        )
+
+    def sums(
+        self,
+        kernel: Any,
+        d_features: Tensor | None,
+        values: Tensor | None = None,
+        notes: Tensor | None = None,
+        more: tuple[Any, ...] = (),
+    ) -> None:
+        """Have `kernel` fill these tensors."""
+        whole = Results(_some(features, d_features), _some(features, values), _some(numbers, notes))
+        spare = Results(None, None, None)
+        if self.extras:
+            room = (len(self.like), self.x.heads, self.extras * self.plan.rows)
+            new = functools.partial(self.like.new_empty, dtype=torch.float32)
+            spare = Results(
+                _some(lambda t: features(new(*room, t.shape[3])), d_features),
+                _some(lambda t: features(new(*room, t.shape[3])), values),
+                _some(lambda t: numbers(new(*room, 2).flatten(2)), notes),
+            )
+        self._launch(kernel, (self.programs, self.plan.chunks), self.job, whole, spare, *more)
+        plan = TilePlan(self.plan.rows, 0, self.plan.chunk, self.plan.chunks)
+        lists = self.job.lists._replace(bits=None)
+        for sums, pieces in zip(whole[:2], spare[:2], strict=True):
+            if pieces is not None:
+                arguments = lists, sums, pieces, whole.notes, spare.notes
+                grid = (self.planes * self.extras,)
+                launch(kernels.join, grid, self.like.device, *arguments, plan, warps=plan.warps)
+
+    def edge_scores(self) -> Tensor:
+        pairs = self.new_pairs()
+        self._launch(kernels.edge_scores, (self.programs,), self.job, numbers(pairs))
+        return self.in_order(pairs)
+
+    def new_pairs(self) -> Tensor:
+        assert self.walk.numbers is not None
+        return self.like.new_empty(len(self.like), self.x.heads, *self.walk.numbers.shape)
+
+    def in_order(self, pairs: Tensor) -> Tensor:
+        """From a value for each pair to one for each edge, or to sums for the position biases."""
+        x, pairs = self.x, pairs.flatten(2)
+        if x.by_update:
+            return pairs
+        if x.numbered == "edge":
+            return pairs.index_select(2, patterns.slot_of_edge(x.layout, pairs.device))
+        slots, starts = patterns.slots_of_bias(x.layout, pairs.shape[1], pairs.device)
+        listed = pairs.index_select(2, slots).flatten()
+        sums = torch.segment_reduce(listed, "sum", offsets=starts, unsafe=True, initial=0)
+        return sums.view(1, pairs.shape[1], -1)
+
+    def _on_pairs(self, by_sensor: bool) -> Tensor | None:
+        """The reverse of `in_order`. A kernel reads it in vectors, where a lookup would be slow."""
+        values, places = self.x.on_pairs, self.walk.numbers
+        if values is None or places is None:
+            return None
+        if self.x.numbered == "bias" and self.x.global_tokens:
+            values = F.pad(values, (0, 1))
+        if by_sensor or not self.x.by_update:
+            values = values.index_select(2, places.flatten())
+        return values.unflatten(2, places.shape)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+        plan, options = self.plan, {}
+        narrow = self.like.dtype != torch.float32 and plan.chunks == 1
+        if narrow and max(plan.chunk, plan.columns) <= 32:
+            options["maxnreg"] = 128  # small blocks wait for memory, so more should be resident
+        if narrow and plan.rows == 64 and plan.width == 1 and plan.chunk <= 64:
+            options["num_stages"] = 3  # a step's nodes, and then their rows, are fetched ahead
+        launch(kernel, grid, self.like.device, *arguments, plan, warps=plan.warps, **options)
 
 
-def _plan(q: Tensor, v: Tensor, group: Group, samples: int) -> TilePlan:
-    updates, sensors = group.update.shape[1], group.sensor.shape[1]
-    largest = 32 if v.dtype == torch.float32 else 64  # or a block would not fit in the registers
-    rows, columns = block_size(updates, largest), block_size(sensors, largest)
-    counts = blocks(updates, rows), blocks(sensors, columns)
-    return TilePlan(*plan_fields(q, v), rows, columns, *counts, samples)
+def _walk(x: Inputs, by_sensor: bool, device: torch.device) -> Walk:
+    if x.chosen:
+        return walks.of_chosen(x.chosen, by_sensor, x.updates, x.sensors)
+    if x.by_update:
+        return walks.of_edges(x.by_sensor if by_sensor else x.by_update)
+    return patterns.walk(x.layout, by_sensor, x.numbered, device)
 
 
-def _padded(bias: Tensor, plan: TilePlan) -> Tensor:
-    return padded(bias, plan.row_blocks * plan.rows, plan.column_blocks * plan.columns)
+def _plan(walk: Walk, dtype: torch.dtype, dim: int, softmax: bool) -> TilePlan:
+    """Chunks and steps are as large as the registers hold."""
+    chunk = block_size(dim, 256 // dtype.itemsize)
+    columns = min(walk.columns, max(2**14 // (chunk * dtype.itemsize**2), 16))
+    if walk.own.shape[1] == 16:  # one warp holds all of a step's rows
+        columns = min(columns, max(2**11 // (chunk * dtype.itemsize), 16))
+    return TilePlan(
+        walk.own.shape[1],
+        columns,
+        chunk,
+        blocks(dim, chunk),
+        1 if walk.cells is None else walk.cells.shape[1],
+        1 if walk.numbers is None else walk.numbers.shape[1],
+        softmax,
+        precision(dtype),
+    )
 
 
-def _warps(plan: TilePlan, v: Tensor) -> int:
-    """A warp for every 2 KiB of the largest block. More would repeat one another's work."""
-    largest = max(plan.rows * plan.columns, plan.rows * plan.chunk, plan.columns * plan.chunk)
-    return min(max(largest * v.element_size() // 2048, 1), 4)
+def _side(x: Inputs, index: int, own: Tensor | None, values: Tensor | None) -> Side:
+    """The update side is 0 and the sensors' is 1."""
+    terms, mask, keys = (both[index] if both else None for both in (x.terms, x.masks, x.keys))
+    terms = x.sensor_bias if index and terms is None else terms
+    heads = next((t.shape[1] for t in (own, values) if t is not None), x.heads)
+    vectors = _some(features, own), _some(features, values)
+    return Side(
+        *vectors, *(_some(numbers, t) for t in (terms, mask, keys)), varying(x.heads // heads)
+    )
 
 
-def _tables(group: Group, bias: Tensor | None) -> Tables:
-    update, sensor, variant = (table.contiguous() for table in group)
-    variants = 1 if bias is None else bias.shape[1]
-    return Tables(update, sensor, variant, variants, update.shape[1], sensor.shape[1])
+def _some(change: Any, thing: Any) -> Any:
+    return None if thing is None else change(thing)
 
 
-def _full_mask(mask: Tensor | None, batch: int) -> Tensor | None:
-    return None if mask is None else mask.expand(batch, -1).int().contiguous()
+def _new_rows(like: Tensor, heads: int, nodes: int) -> Tensor:
+    """Laid out as `new_features`."""
+    return like.new_empty(like.shape[0], nodes, heads, like.shape[3]).transpose(1, 2)
+
+
+def _of_groups(rows: Tensor, given: Tensor) -> Tensor:
+    """A gradient, summed over the heads that share each of `given`'s."""
+    if rows.shape[1] == given.shape[1]:
+        return rows
+    return torch.sum(rows.unflatten(1, (given.shape[1], -1)), 2, out=new_features(given))
+
+
+def _of_planes(gradient: Tensor, given: Tensor) -> Tensor:
+    """A gradient in float32, summed over the samples and heads that share `given`."""
+    shared = [axis for axis in (0, 1) if gradient.shape[axis] != given.shape[axis]]
+    return gradient.sum(shared, keepdim=True, dtype=torch.float32) if shared else gradient.float()

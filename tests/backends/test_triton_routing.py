@@ -1,0 +1,36 @@
+"""A routed graph's choice by the Triton kernels."""
+
+import pytest
+import torch
+from cases import skip_unless_available
+
+from graphattn.backends import triton
+from graphattn.backends.routed import Question
+from graphattn.backends.torch import routing
+from graphattn.backends.triton import check
+from graphattn.backends.triton.routing_cases import RoutingCase
+from graphattn.forms.routed import tiles_of
+
+
+@pytest.mark.parametrize(
+    ("planes", "grid", "leaders", "size", "padded"),
+    [((2, 1), (5, 9), 2, 7, True), ((1, 1), (19, 30), 0, 200, False), ((1, 1), (67,), 0, 2, False)],
+)
+def test_it_is_the_choice_of_torch(device, planes, grid, leaders, size, padded):
+    skip_unless_available("triton", device)
+    nodes = leaders + torch.Size(grid).numel()
+    q, k = torch.randn(2, *planes, nodes, 20).to(device)
+    k[0, 0, 5, 3], mask = torch.nan, None
+    if padded:
+        mask = (torch.rand(planes[0], nodes) < 0.6).to(device)
+        q, k = (x.masked_fill(~mask[:, None, :, None], torch.nan) for x in (q, k))
+    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, device)[0], leaders, size, 2)
+    (members, ranking), (expected, expected_ranking) = triton.route(asked), routing.choose(asked)
+    assert torch.equal(members.sort().values, expected.sort().values)
+    assert torch.equal(ranking.sort().values, expected_ranking.sort().values)
+    assert torch.equal(ranking[..., :2], expected_ranking[..., :2])
+
+
+def test_it_passes_its_first_use_check(device):
+    skip_unless_available("triton", device)
+    assert check.problem_of(RoutingCase, device, torch.float32, 20) is None
