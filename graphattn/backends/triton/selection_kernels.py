@@ -1,130 +1,299 @@
-"""Top-k's choice, made once and kept as a bit for each pair of nodes.
+"""From `q` and `k` to Top-k's choice and its marks, and from the marks' gradient back.
 
-Every later kernel reads those bits and never ranks again, so no difference in rounding between
-two kernels can change the graph. `plan` is a `topk.TopKPlan`. A plane is one sample and head;
-`scores` has room for the planes of one launch, which start at `first`.
+The choice is made once and kept as a bit for each pair. The backward pass reads those bits and
+never ranks again, so no difference in rounding between two kernels can change the graph.
+
+A pair's mark is `count · softmax(q·k/√d)`, or 1 in a binary graph. The scratch holds its bits, with
+the sign set unless the pair is picked. As integers, the larger of `Aᵢⱼ` and `Aⱼᵢ` is then the mark
+of a mirrored edge, and negative where there is none.
 """
 
 from typing import NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from graphattn.backends.triton.launch import Features, kernel, step
-from graphattn.backends.triton.steps import NOTHING, Block, products
+from graphattn.backends.triton.steps import NOTHING, gather, known, mix, store
+from graphattn.backends.triton.topk_steps import (
+    COUNT,
+    FACTOR,
+    OWN,
+    PEAK,
+    SIDE,
+    Layout,
+    Plane,
+    Run,
+    block_of,
+    exp,
+    load_pairs,
+    note,
+    of_nodes,
+    own_share,
+    plane_of,
+    products,
+    steps_over,
+    store_pairs,
+    with_padding,
+)
 
-SIDE = tl.constexpr(32)
-"""The nodes in a block, and the bits in a word of `chosen`."""
-NOTES = tl.constexpr(4)
-"""The peak and total of a node's softmax over `q·k`, then those of its softmax over its edges."""
-_LOWEST = tl.constexpr(-(2**31))
-
-
-class Layout(NamedTuple):
-    """The graph as contiguous tensors. `shift` and `gain` are padded, or else never read."""
-
-    heads: int
-    nodes: int
-    chosen: Tensor
-    """`(batch, heads, blocks of sensors, update nodes)` words."""
-    notes: Tensor
-    terms: Tensor
-    shift: Tensor
-    gain: Tensor
-
-
-@step
-def block_of(graph: Layout, plane: tl.tensor, index: tl.tensor) -> Block:
-    nodes = (tl.arange(0, SIDE) + index * SIDE).to(tl.int64)
-    sample, head = plane // graph.heads, plane % graph.heads
-    return Block(sample, head, nodes, nodes < graph.nodes, plane, index)
-
-
-@step
-def own_block(graph: Layout, first: tl.tensor, plan: tl.constexpr) -> Block:
-    """The block of a kernel that has a program for each plane and block."""
-    number = tl.program_id(0)
-    return block_of(graph, first + (number // plan.blocks).to(tl.int64), number % plan.blocks)
+_LOWEST, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+_ONE = tl.constexpr(0x3F800000)
+_ROUNDS_BY_VALUE = tl.constexpr(20)
 
 
-@step
-def pairs(
-    matrices: tl.tensor, which: tl.tensor, rows: Block, columns: Block, plan: tl.constexpr
-) -> tl.tensor:
-    """Pointers to a block of one of several nodes×nodes matrices, padded to whole blocks.
-
-    `which` is 64 bits wide. Inside one matrix, 32 are enough for the most nodes that Top-k takes.
-    """
-    corner = (
-        matrices
-        + which * plan.width * plan.width
-        + rows.index * plan.width * SIDE
-        + columns.index * SIDE
-    )
-    return corner + (tl.arange(0, SIDE)[:, None] * plan.width + tl.arange(0, SIDE)[None, :])
-
-
-@kernel("first")
-def score(
-    q: Features, k: Features, graph: Layout, scores: tl.tensor, first: tl.tensor, plan: tl.constexpr
-) -> None:
-    """`qᵢ·kⱼ`, unscaled. The grid's second axis runs over the blocks of columns."""
-    rows = own_block(graph, first, plan)
-    columns = block_of(graph, rows.plane, tl.program_id(1))
-    block = products(q, rows, k, columns, plan.key_chunks, plan)
-    tl.store(pairs(scores, rows.plane - first, rows, columns, plan), block)
+class Marking(NamedTuple):
+    binary: bool
+    adds_loops: bool
+    counts_loops: bool
+    upper: bool
+    lower: bool
+    """Whether the picks of that triangle alone count."""
 
 
 @step
 def _ordered(x: tl.tensor) -> tl.tensor:
-    """Integers that sort as the floats `x` do, with −0 equal to 0."""
+    """Integers above `_LOWEST` that sort as the floats `x` do, with −0 equal to 0."""
     bits = x.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    return tl.where(bits < 0, -(bits & _HIGHEST), bits)
 
 
 @step
-def _largest(keys: tl.tensor, picks: tl.tensor) -> tl.tensor:
-    """Exactly `picks` largest keys of each row; on a tie the lower index wins."""
-    threshold = tl.where(tl.sum((keys >= 0).to(tl.int32), 1) >= picks, 0, _LOWEST)
-    for bit in range(31):
-        trial = threshold + (0x40000000 >> bit)
-        enough = tl.sum((keys >= trial[:, None]).to(tl.int32), 1) >= picks
-        threshold = tl.where(enough, trial, threshold)
-    above, tied = keys > threshold[:, None], keys == threshold[:, None]
-    spare = picks - tl.sum(above.to(tl.int32), 1)
-    return above | (tied & (tl.cumsum(tied.to(tl.int32), 1) <= spare[:, None]))
+def _value(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, -key | _LOWEST, key).to(tl.float32, bitcast=True)
 
 
-@kernel("first", "picks")
-def select(
-    graph: Layout,
-    scores: tl.tensor,
-    first: tl.tensor,
-    picks: tl.tensor,
+@kernel()
+def score(
+    q: Features,
+    k: Features,
+    layout: Layout,
+    keys: tl.tensor,
+    notes: tl.tensor,
     scale: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """A program holds whole rows of scores. The grid's second axis runs over a plane's rows."""
-    local = tl.program_id(0).to(tl.int64)
-    plane = first + local
-    rows = tl.program_id(1) * plan.whole_rows + tl.arange(0, plan.whole_rows)
-    columns = tl.arange(0, plan.words * SIDE)
-    live, inside = rows < graph.nodes, (columns < graph.nodes)[None, :]
-    starts = scores + (local * plan.width + rows) * plan.width
-    written = live[:, None] & (columns < plan.width)[None, :]
-    values = tl.load(starts[:, None] + columns[None, :], written, other=0.0)
+    """Fills the scratch `keys` with what to rank by, and notes each row's softmax."""
+    plane = plane_of(layout, tl.program_id(1))
+    rows = block_of(plane, plane.updates, tl.program_id(0), OWN)
+    queries, leaders = gather(q, rows, 0, plan), plane.leaders
+    peak, total = tl.full((OWN,), NOTHING, tl.float32), tl.full((OWN,), 0.0, tl.float32)
+    count = tl.full((plan.walk,), 0.0, tl.float32)
+    for index in range(steps_over(plane.sensors, plan.walk)):
+        columns = block_of(plane, plane.sensors, index, plan.walk)
+        update, sensor = rows.numbers[:, None], columns.numbers[None, :]
+        scores = products(queries, q, rows, k, columns, plan.key_chunks, plan)
+        ranks = rows.live[:, None] & (update >= leaders)
+        candidate = columns.live[None, :] & (sensor >= leaders)
+        ranked = tl.where(ranks & candidate, _ordered(scores), _LOWEST)
+        store_pairs(keys + plane.in_scratch, plane, update, sensor, ranked, True)
 
-    logits = tl.where(inside, values, NOTHING)
-    peak = tl.max(logits, 1)
-    notes = graph.notes + plane * NOTES * graph.nodes + rows
-    tl.store(notes, peak, live)
-    tl.store(notes + graph.nodes, tl.sum(tl.exp((logits - peak[:, None]) * scale), 1), live)
+        logits = tl.where(columns.live[None, :], scores, NOTHING)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        base = tl.where(new_peak == NOTHING, 0.0, new_peak)
+        raised = exp((logits - base[:, None]) * scale)
+        peak, total = new_peak, total * exp((peak - base) * scale) + tl.sum(raised, 1)
+        count += columns.live.to(tl.float32)
+    sensors = tl.maximum(tl.sum(count, 0), 1.0)
+    tl.store(note(notes, PEAK, plane, rows), peak, rows.inside)
+    tl.store(note(notes, FACTOR, plane, rows), sensors / total, rows.inside)
+    tl.store(note(notes, COUNT, plane, rows), sensors, rows.inside)
 
-    chosen = _largest(tl.where(inside, _ordered(values), _LOWEST), picks)
-    if plan.self_loops:
-        chosen = chosen | (rows[:, None] == columns[None, :])
-    bits = chosen.to(tl.int32) << (columns % SIDE)[None, :]
-    words = tl.sum(tl.reshape(bits, (plan.whole_rows, plan.words, SIDE)), 2)
-    word = tl.arange(0, plan.words)[None, :]
-    places = (plane * plan.blocks + word) * graph.nodes + rows[:, None]
-    tl.store(graph.chosen + places, words, live[:, None] & (word < plan.blocks))
+
+@step
+def _keys(
+    starts: tl.tensor, live: tl.tensor, part: tl.tensor, width: tl.tensor, columns: tl.constexpr
+) -> tl.tensor:
+    sensor = (tl.arange(0, columns) + part * columns)[None, :]
+    return tl.load(starts[:, None] + sensor, live[:, None] & (sensor < width), other=_LOWEST)
+
+
+@step
+def _cut(
+    starts: tl.tensor, live: tl.tensor, picks: tl.tensor, width: tl.tensor, columns: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """A threshold for each row, and how many of the keys that equal it are picked.
+
+    It halves a range until exactly `picks` keys reach the middle, which takes a few rounds more
+    than the logarithm of their number. Ties and far outliers are settled by halving the bits.
+    """
+    low, high = tl.full(live.shape, _HIGHEST, tl.int32), tl.full(live.shape, _LOWEST, tl.int32)
+    candidates, above = tl.full(live.shape, 0, tl.int32), tl.full(live.shape, 0, tl.int32)
+    parts = (width + (columns - 1)) // columns
+    for part in range(parts):
+        keys = _keys(starts, live, part, width, columns)
+        low = tl.minimum(low, tl.min(tl.where(keys == _LOWEST, _HIGHEST, keys), 1))
+        high = tl.maximum(high, tl.max(keys, 1))
+        candidates += tl.sum((keys != _LOWEST).to(tl.int32), 1)
+    high, rounds = tl.where(candidates <= picks, low, high), 0
+    while tl.max((low < high).to(tl.int32), 0) != 0:
+        by_value, by_bits = (
+            _ordered(0.5 * _value(low) + 0.5 * _value(high)),
+            (low >> 1) + (high >> 1),
+        )
+        middle = tl.where(rounds < _ROUNDS_BY_VALUE, by_value, by_bits)
+        middle = tl.minimum(tl.maximum(middle, low), high - 1)
+        count = tl.full(live.shape, 0, tl.int32)
+        for part in range(parts):
+            keys = _keys(starts, live, part, width, columns)
+            count += tl.sum((keys > middle[:, None]).to(tl.int32), 1)
+        searching = low < high
+        low = tl.where(searching & (count >= picks), middle + 1, low)
+        high = tl.where(searching & (count <= picks), tl.where(count < picks, middle, low), high)
+        above = tl.where(searching & (count < picks), count, above)
+        rounds += 1
+    return low, picks - above
+
+
+@kernel("planes", "picks")
+def select(
+    layout: Layout,
+    keys: tl.tensor,
+    chosen: tl.tensor,
+    planes: tl.tensor,
+    picks: tl.tensor,
+    picks_of_samples: tl.tensor,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    """Exactly `picks` largest keys of each row; on a tie the lower index wins.
+
+    A program takes `rows` of all the launch's rows, and reads them `columns` at a time from the
+    cache. `chosen` is `(planes, blocks of sensors, update nodes)` words.
+    """
+    updates, words = known(layout.updates.nodes), tl.cdiv(known(layout.sensors.nodes), SIDE)
+    row = tl.program_id(0) * rows + tl.arange(0, rows)
+    local, update = row // updates, row % updates
+    live, plane, width = local < planes, known(layout.first) + local, words * SIDE
+    starts = keys + (local * tl.cdiv(updates, SIDE) * SIDE + update).to(tl.int64) * width
+    own = tl.load(picks_of_samples + plane // known(layout.heads), live & layout.sensors.masked)
+    wanted = tl.where(layout.sensors.masked, own.to(tl.int32), picks)
+    threshold, spare = _cut(starts, live, tl.maximum(wanted, 1), width, columns)
+    for part in range((width + (columns - 1)) // columns):
+        block = _keys(starts, live, part, width, columns)
+        tied = (block == threshold[:, None]).to(tl.int32)
+        picked = (block > threshold[:, None]) | (tied != 0) & (tl.cumsum(tied, 1) <= spare[:, None])
+        spare -= tl.sum(tied, 1)
+        bits = picked.to(tl.int32) << (tl.arange(0, columns) % SIDE)[None, :]
+        word = (tl.arange(0, columns // SIDE) + part * (columns // SIDE))[None, :]
+        places = (plane.to(tl.int64)[:, None] * words + word) * updates + update[:, None]
+        packed = tl.sum(tl.reshape(bits, (rows, columns // SIDE, SIDE)), 2)
+        tl.store(chosen + places, packed, live[:, None] & (word < words))
+
+
+@step
+def _bits_before(sensor: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """In the word of that `index`, the bits of the sensors before `sensor`."""
+    count = tl.maximum(sensor - index * SIDE, 0)
+    return tl.where(count >= SIDE, -1, ~(-1 << tl.minimum(count, SIDE - 1)))
+
+
+@step
+def _heard(word: tl.tensor, plane: Plane, rows: Run, index: tl.tensor, rule: Marking) -> tl.tensor:
+    """From each row's word of picks to one with the global tokens and the `rule` applied."""
+    before, through = _bits_before(rows.numbers, index), _bits_before(rows.numbers + 1, index)
+    word |= tl.where(rows.numbers < plane.leaders, -1, _bits_before(plane.leaders, index))
+    word |= tl.where(rule.adds_loops, before ^ through, 0)
+    word &= tl.where(rule.counts_loops, -1, ~(before ^ through))
+    return word & tl.where(rule.upper, ~before, -1) & tl.where(rule.lower, through, -1)
+
+
+@kernel()
+def mark(
+    q: Features,
+    k: Features,
+    layout: Layout,
+    marks: tl.tensor,
+    notes: tl.tensor,
+    scale: tl.tensor,
+    chosen: tl.tensor,
+    rule: Marking,
+    plan: tl.constexpr,
+) -> None:
+    """Fills the scratch `marks`. The scale comes after the peak is off, which keeps that exact."""
+    plane = plane_of(layout, tl.program_id(1))
+    rows = block_of(plane, plane.updates, tl.program_id(0), OWN)
+    queries, words = gather(q, rows, 0, plan), steps_over(plane.sensors, SIDE)
+    peak = tl.load(note(notes, PEAK, plane, rows), rows.live, other=0.0)
+    factor = tl.load(note(notes, FACTOR, plane, rows), rows.live, other=0.0)
+    for index in range(steps_over(plane.sensors, plan.walk)):
+        columns = block_of(plane, plane.sensors, index, plan.walk)
+        update, sensor = rows.numbers[:, None], columns.numbers[None, :]
+        sizes = tl.full((OWN, plan.walk), 1.0, tl.float32)
+        if not rule.binary:
+            scores = products(queries, q, rows, k, columns, plan.key_chunks, plan)
+            below = tl.minimum(scores - peak[:, None], 0.0)  # a NaN still arrives, in the factor
+            sizes = exp(below * scale) * factor[:, None]
+        which = index // (SIDE // plan.walk)
+        places = of_nodes(chosen, plane.number * words + which, plane.updates, rows)
+        word = _heard(tl.load(places, rows.inside, other=0), plane, rows, which, rule)
+        sign = (~word[:, None] << (~sensor & (SIDE - 1))) & _LOWEST
+        bits = sizes.to(tl.int32, bitcast=True) & _HIGHEST | sign
+        bits = tl.where(rows.live[:, None] & columns.live[None, :], bits, _LOWEST)
+        store_pairs(marks + plane.in_scratch, plane, update, sensor, bits, True)
+
+
+@kernel()
+def scores_backward(
+    q: Features,
+    k: Features,
+    layout: Layout,
+    mirrored: tl.tensor,
+    marks: tl.tensor,
+    d_marks: tl.tensor,
+    mean_d_marks: tl.tensor,
+    dq: Features,
+    dk: Features,
+    scale: tl.tensor,
+    of_marks: tl.tensor,
+    plan: tl.constexpr,
+) -> None:
+    """From the edges' marks back to `q` and `k`; unless `of_marks`, from `q·k` itself.
+
+    A score moves its own mark, and through the softmax's total its whole row. A program has a
+    block both as update nodes and as sensors, since the two need the same blocks of pairs.
+    """
+    plane = plane_of(layout, tl.program_id(1))
+    index, chunk = tl.program_id(0), tl.program_id(2)
+    hearing = block_of(plane, plane.updates, index, OWN)
+    heard = block_of(plane, plane.sensors, index, OWN)
+    marks, d_marks = marks + plane.in_scratch, d_marks + plane.in_scratch
+    own_means = of_nodes(mean_d_marks, tl.program_id(1), plane.updates, hearing)
+    own_mean = tl.load(own_means, hearing.inside & of_marks, other=0.0)
+    d_queries = tl.full((OWN, plan.chunk), 0.0, tl.float32)
+    d_keys = tl.full((OWN, plan.chunk), 0.0, tl.float32)
+    as_updates = tl.where(
+        index * OWN < plane.updates.count, steps_over(plane.sensors, plan.walk), 0
+    )
+    as_sensors = tl.where(
+        index * OWN < plane.sensors.count, steps_over(plane.updates, plan.walk), 0
+    )
+    for other in range(tl.maximum(as_updates, as_sensors)):
+        sensors = block_of(plane, plane.sensors, other, plan.walk)
+        updates = block_of(plane, plane.updates, other, plan.walk)
+        here, there = hearing.numbers[:, None], sensors.numbers[None, :]
+        own = load_pairs(marks, plane, here, there, of_marks, _ONE)
+        mirror = load_pairs(marks, plane, there, here, of_marks, _ONE)
+        d_own = load_pairs(d_marks, plane, here, there, True, 0.0)
+        d_mirror = load_pairs(d_marks, plane, there, here, True, 0.0)
+        d_both = d_own + d_mirror
+        d_own = tl.where(mirrored, d_both * own_share(own, mirror), d_own)
+        d_mirror = tl.where(mirrored, d_both - d_own, d_mirror)
+
+        places = of_nodes(mean_d_marks, tl.program_id(1), plane.updates, updates)
+        mirror_mean = tl.load(places, updates.inside & of_marks, other=0.0)
+        d_queries += mix(
+            tl.abs(own.to(tl.float32, bitcast=True)) * (d_own - own_mean[:, None]),
+            k,
+            sensors,
+            chunk,
+            plan,
+        )
+        d_keys += mix(
+            tl.abs(mirror.to(tl.float32, bitcast=True)) * (d_mirror - mirror_mean[None, :]),
+            q,
+            updates,
+            chunk,
+            plan,
+        )
+    store(dq, with_padding(hearing), chunk, d_queries * scale, plan)
+    store(dk, with_padding(heard), chunk, d_keys * scale, plan)

@@ -1,4 +1,8 @@
-"""Top-k + `gat` on blocks of pairs, given the choice that `selection_kernels` made."""
+"""The sums over a Top-k graph, given the marks that `selection_kernels` made.
+
+`plan.score` is `"dot"`, `"additive"` or `"own"`. No two programs add to one place:
+each leaves its part of a shared sum in a row of its own, so results repeat bit for bit.
+"""
 
 from typing import NamedTuple
 
@@ -7,277 +11,206 @@ from torch import Tensor
 
 from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.backends.triton.launch import Features, kernel, step
-from graphattn.backends.triton.selection_kernels import (
-    NOTES,
-    SIDE,
+from graphattn.backends.triton.steps import NOTHING, gather, mix, store
+from graphattn.backends.triton.topk_steps import (
+    EDGE_FACTOR,
+    EDGE_PEAK,
+    OWN,
     Layout,
+    Nodes,
+    Plane,
+    Run,
     block_of,
-    own_block,
-    pairs,
-)
-from graphattn.backends.triton.steps import (
-    NOTHING,
-    Block,
-    extend_softmax,
-    finish_softmax,
-    mean_d_alpha,
-    mix,
+    exp,
+    note,
+    of_nodes,
+    plane_of,
     products,
-    recall,
-    start_softmax,
-    store,
+    steps_over,
+    store_pairs,
+    with_padding,
 )
-from graphattn.forms.ranked import MIN_WEIGHT
+from graphattn.backends.triton.weight_kernels import Weighing, weights_of
 
 _SLOPE = tl.constexpr(NEGATIVE_SLOPE)
-_MIN_WEIGHT = tl.constexpr(MIN_WEIGHT)
 
 
-class Sums(NamedTuple):
-    """Gradients that several programs contribute to."""
+class Scoring(NamedTuple):
+    """The parts of a score. Those of the nodes are contiguous `(batch, heads, nodes)`."""
 
-    terms: Tensor
-    shift: Tensor
-    gain: Tensor
-    own: Tensor
-    """Scratch: the gradient of `log Aᵢⱼ` through the edge `j → i`."""
-    mirror: Tensor
-    """Scratch: its gradient through the edge `i → j`."""
-    rows: Tensor
-    """`(batch, heads, nodes)`: the row sums of those two."""
+    q: Features
+    k: Features
+    scale: float
+    update_terms: Tensor
+    sensor_terms: Tensor
+    drops: bool
+    update_keys: Tensor
+    sensor_keys: Tensor
+    """`(sensors,)`."""
+    boost: float
+    """`1 / (1 − rate)`."""
+
+
+class Gradients(NamedTuple):
+    """What `backward` hands on, but for the values' gradient."""
+
+    of_pairs: bool
+    d_pairs: Tensor
+    """Scratch: the gradient of each edge's weight. `dot` has weights of 1, so also its score's."""
+    d_update_terms: Tensor
+    """`(planes, programs of a plane, update nodes)`."""
+    d_sensor_terms: Tensor
 
 
 @step
-def _per_node(
-    array: tl.tensor, count: tl.tensor, which: tl.tensor, graph: Layout, block: Block
-) -> tl.tensor:
-    """The block's places in row `which` of a `(planes, count, nodes)` array."""
-    return array + (block.plane * count + which) * graph.nodes + block.nodes
+def _term(terms: tl.tensor, plane: Plane, side: Nodes, block: Run) -> tl.tensor:
+    return tl.load(of_nodes(terms, plane.number, side, block), block.inside, other=0.0)
 
 
 @step
-def _attention(
-    q: Features,
-    k: Features,
-    graph: Layout,
-    rows: Block,
-    columns: Block,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> tl.tensor:
-    """`softmax(QKᵀ/√d)`. The scale comes after the peak is taken off, which keeps that exact."""
-    scores = products(q, rows, k, columns, plan.key_chunks, plan)
-    return recall(
-        scores, _per_node(graph.notes, NOTES, 0, graph, rows), graph.nodes, rows.live, scale
+def _keys(by: Scoring, plane: Plane, updates: Run, sensors: Run) -> "tuple[tl.tensor, ...]":
+    """Those of `call.Dropout`."""
+    places = of_nodes(by.update_keys, plane.number, plane.updates, updates)
+    update_keys = tl.load(places, updates.inside & by.drops, other=0)
+    return update_keys, tl.load(
+        by.sensor_keys + sensors.numbers, sensors.inside & by.drops, other=0
     )
 
 
-@step
-def _picked(
-    q: Features,
-    k: Features,
-    graph: Layout,
-    rows: Block,
-    columns: Block,
-    scale: tl.tensor,
+@kernel("threshold")
+def forward(
+    v: Features,
+    layout: Layout,
+    graph: Weighing,
+    by: Scoring,
+    out: Features,
+    notes: tl.tensor,
+    threshold: tl.tensor,
     plan: tl.constexpr,
-) -> tl.tensor:
-    """`A` before it is symmetrised, with −1 where there is no edge."""
-    places = _per_node(graph.chosen, plan.blocks, columns.index, graph, rows)
-    words = tl.load(places, rows.live, other=0)
-    chosen = ((words[:, None] >> tl.arange(0, SIDE)[None, :]) & 1) != 0
-    if plan.binary:
-        marks = tl.where(chosen, 1.0, -1.0)
-    else:
-        attention = _attention(q, k, graph, rows, columns, scale, plan)
-        marks = tl.where(chosen, attention * graph.nodes, -1.0)
-    return marks
+) -> None:
+    """A program's own nodes are update nodes.
 
-
-@step
-def _symmetrized(
-    q: Features,
-    k: Features,
-    graph: Layout,
-    rows: Block,
-    columns: Block,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> "tuple[tl.tensor, ...]":
-    """`A`, and how much of each entry is `Aᵢⱼ`'s and not its mirror's."""
-    marks = _picked(q, k, graph, rows, columns, scale, plan)
-    own_share = tl.full((SIDE, SIDE), 1.0, tl.float32)
-    if plan.mirrored:
-        mirror = tl.trans(_picked(q, k, graph, columns, rows, scale, plan))
-        if plan.triangle == 0:
-            own_share = tl.where(marks == mirror, 0.5, (marks > mirror).to(tl.float32))
-            marks = tl.maximum(marks, mirror, propagate_nan=tl.PropagateNan.ALL)
-        else:
-            kept = (columns.nodes[None, :] - rows.nodes[:, None]) * plan.triangle >= 0
-            own_share, marks = kept.to(tl.float32), tl.where(kept, marks, mirror)
-    return marks, own_share
-
-
-@step
-def _calibrated(
-    marks: tl.tensor, graph: Layout, rows: Block, columns: Block, plan: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """`A + A_I` and `A_w`."""
-    gain = tl.full((SIDE, SIDE), 1.0, tl.float32)
-    if plan.calibrated:
-        marks += tl.load(pairs(graph.shift, 0, rows, columns, plan))
-        gain = tl.load(pairs(graph.gain, 0, rows, columns, plan))
-    return marks, gain
-
-
-@step
-def _logits(
-    marks: tl.tensor, weights: tl.tensor, graph: Layout, rows: Block, columns: Block
-) -> "tuple[tl.tensor, ...]":
-    """`log wᵢⱼ + LeakyReLU(sᵢ + tⱼ)` on the edges, and the slope of that LeakyReLU."""
-    update = tl.load(_per_node(graph.terms, 2, 0, graph, rows), rows.live, other=0.0)
-    sensor = tl.load(_per_node(graph.terms, 2, 1, graph, columns), columns.live, other=0.0)
-    sums = update[:, None] + sensor[None, :]
-    slope = tl.where(sums > 0, 1.0, _SLOPE)
-    floored = tl.where(weights < _MIN_WEIGHT, _MIN_WEIGHT, weights)  # `maximum` would drop a NaN
-    return tl.where(marks < 0, NOTHING, sums * slope + tl.log(floored)), slope
+    The weights stay outside the exponential, which saves a logarithm. Their floor makes that safe.
+    """
+    plane = plane_of(layout, tl.program_id(1))
+    rows, chunk = block_of(plane, plane.updates, tl.program_id(0), OWN), tl.program_id(2)
+    peak, total = tl.full((OWN,), NOTHING, tl.float32), tl.full((OWN,), 0.0, tl.float32)
+    mixed = tl.full((OWN, plan.chunk), 0.0, tl.float32)
+    if plan.score == "dot":
+        queries = gather(by.q, rows, 0, plan)
+    elif plan.score == "additive":
+        update_terms = _term(by.update_terms, plane, plane.updates, rows)
+    for index in range(steps_over(plane.sensors, plan.walk)):
+        columns = block_of(plane, plane.sensors, index, plan.walk)
+        raised = weights_of(graph, plane, rows.numbers[:, None], columns.numbers[None, :])
+        if plan.score != "own":
+            if plan.score == "dot":
+                logits = products(queries, by.q, rows, by.k, columns, plan.key_chunks, plan)
+                logits *= by.scale
+            else:
+                sensor_terms = _term(by.sensor_terms, plane, plane.sensors, columns)
+                sums = update_terms[:, None] + sensor_terms[None, :]
+                logits = tl.maximum(sums, sums * _SLOPE)
+            logits = tl.where(raised == 0, NOTHING, logits)
+            new_peak = tl.maximum(peak, tl.max(logits, 1))
+            base = tl.where(new_peak == NOTHING, 0.0, new_peak)
+            raised, fade = raised * exp(logits - base[:, None]), exp(peak - base)
+            peak, total = new_peak, total * fade + tl.sum(raised, 1)
+            update_keys, sensor_keys = _keys(by, plane, rows, columns)
+            raised = tl.where(update_keys[:, None] * sensor_keys[None, :] >= threshold, raised, 0.0)
+            mixed *= fade[:, None]
+        mixed += mix(raised, v, columns, chunk, plan)
+    if plan.score != "own":
+        factor, noted = tl.where(total == 0, 0.0, 1.0 / total), rows.inside & (chunk == 0)
+        tl.store(note(notes, EDGE_PEAK, plane, rows), tl.where(total == 0, 0.0, peak), noted)
+        tl.store(note(notes, EDGE_FACTOR, plane, rows), factor, noted)
+        mixed *= (factor * by.boost)[:, None]
+    store(out, with_padding(rows), chunk, mixed, plan)
 
 
 @kernel()
-def forward(
-    q: Features,
-    k: Features,
-    v: Features,
-    graph: Layout,
-    out: Features,
-    scale: tl.tensor,
-    plan: tl.constexpr,
+def softmax_backward(
+    layout: Layout, out: Features, d_out: Features, means: tl.tensor, plan: tl.constexpr
 ) -> None:
-    """A program for each plane, block of update nodes, and chunk of `v`."""
-    rows, chunk = own_block(graph, 0, plan), tl.program_id(1)
-    peak, total, mixed = start_softmax(SIDE, plan)
-    for index in range(plan.blocks):
-        columns = block_of(graph, rows.plane, index)
-        marks, _ = _symmetrized(q, k, graph, rows, columns, scale, plan)
-        shifted, gain = _calibrated(marks, graph, rows, columns, plan)
-        logits, _ = _logits(marks, shifted * gain, graph, rows, columns)
-        peak, total, mixed = extend_softmax(peak, total, mixed, logits, v, columns, chunk, plan)
-    notes = _per_node(graph.notes, NOTES, 2, graph, rows)
-    mixed = finish_softmax(peak, total, mixed, notes, graph.nodes, rows.live & (chunk == 0))
-    store(out, rows, chunk, mixed, plan)
+    """`Σⱼ αᵢⱼ dαᵢⱼ` without a pass over the edges: it equals `d_outᵢ·outᵢ`."""
+    plane = plane_of(layout, tl.program_id(1))
+    rows = block_of(plane, plane.updates, tl.program_id(0), OWN)
+    sums = tl.full((OWN,), 0.0, tl.float32)
+    for chunk in range(plan.value_chunks):
+        left, right = gather(d_out, rows, chunk, plan), gather(out, rows, chunk, plan)
+        sums += tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
+    tl.store(of_nodes(means, plane.number, plane.updates, rows), sums, rows.inside)
 
 
 @step
-def _add_per_node(
-    array: tl.tensor,
-    count: tl.tensor,
-    which: tl.tensor,
-    graph: Layout,
-    block: Block,
-    values: tl.tensor,
-    wanted: tl.tensor,
-) -> None:
-    places = _per_node(array, count, which, graph, block)
-    tl.atomic_add(places, values, block.live & wanted, sem="relaxed")
+def _recalled(logits: tl.tensor, notes: tl.tensor, plane: Plane, updates: Run) -> tl.tensor:
+    """`α / w` on a `(sensor, update)` block. A NaN arrives by way of the factor."""
+    peak = tl.load(note(notes, EDGE_PEAK, plane, updates), updates.inside, other=0.0)
+    factor = tl.load(note(notes, EDGE_FACTOR, plane, updates), updates.inside, other=0.0)
+    return exp(tl.minimum(logits - peak[None, :], 0.0)) * factor[None, :]
 
 
-@kernel("first")
-def edges_backward(
-    q: Features,
-    k: Features,
+@kernel("threshold")
+def backward(
     v: Features,
-    graph: Layout,
-    out: Features,
+    layout: Layout,
+    graph: Weighing,
+    by: Scoring,
     d_out: Features,
     dv: Features,
-    sums: Sums,
-    first: tl.tensor,
-    scale: tl.tensor,
+    to: Gradients,
+    notes: tl.tensor,
+    means: tl.tensor,
+    threshold: tl.tensor,
     plan: tl.constexpr,
 ) -> None:
-    """From `d_out` back to `log A`: a program for each plane, block of sensors and chunk of `v`.
+    """A program's own nodes are sensors, so its blocks are `(sensor, update)`.
 
-    Only the programs of the first chunk write to `sums`.
+    Only the programs of the first chunk write to `to`.
     """
-    columns, chunk = own_block(graph, first, plan), tl.program_id(1)
-    leads, local = chunk == 0, columns.plane - first
-    d_values = tl.full((SIDE, plan.chunk), 0.0, tl.float32)
-    for index in range(plan.blocks):
-        rows = block_of(graph, columns.plane, index)
-        marks, own_share = _symmetrized(q, k, graph, rows, columns, scale, plan)
-        shifted, gain = _calibrated(marks, graph, rows, columns, plan)
-        weights = shifted * gain
-        logits, slope = _logits(marks, weights, graph, rows, columns)
-        notes = _per_node(graph.notes, NOTES, 2, graph, rows)
-        alpha = recall(logits, notes, graph.nodes, rows.live, 1.0)
-        d_values += mix(tl.trans(alpha), d_out, rows, chunk, plan)
-
-        d_alpha = products(d_out, rows, v, columns, plan.value_chunks, plan)
-        mean = mean_d_alpha(d_out, out, rows, plan)
-        d_logits = tl.where(marks < 0, 0.0, alpha * (d_alpha - mean[:, None]))
-        _add_per_node(sums.terms, 2, 0, graph, rows, tl.sum(d_logits * slope, 1), leads)
-        _add_per_node(sums.terms, 2, 1, graph, columns, tl.sum(d_logits * slope, 0), leads)
-
-        d_weights = tl.where(weights < _MIN_WEIGHT, 0.0, d_logits / weights)
-        if plan.calibrated:
-            d_shift, d_gain = d_weights * gain, d_weights * shifted
-            tl.atomic_add(pairs(sums.shift, 0, rows, columns, plan), d_shift, leads, sem="relaxed")
-            tl.atomic_add(pairs(sums.gain, 0, rows, columns, plan), d_gain, leads, sem="relaxed")
-        if not plan.binary:
-            d_log_marks = d_weights * gain * marks
-            own = d_log_marks * own_share
-            tl.store(pairs(sums.own, local, rows, columns, plan), own, leads)
-            _add_per_node(sums.rows, 1, 0, graph, rows, tl.sum(own, 1), leads)
-            if plan.mirrored:
-                mirror = d_log_marks - own
-                tl.store(pairs(sums.mirror, local, columns, rows, plan), tl.trans(mirror), leads)
-                _add_per_node(sums.rows, 1, 0, graph, columns, tl.sum(mirror, 0), leads)
-    store(dv, columns, chunk, d_values, plan)
-
-
-@step
-def _d_scores(
-    q: Features,
-    k: Features,
-    graph: Layout,
-    sums: Sums,
-    local: tl.tensor,
-    rows: Block,
-    columns: Block,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> tl.tensor:
-    """A score moves its own entry of `log A`, and through the softmax's total its whole row."""
-    d_log_marks = tl.load(pairs(sums.own, local, rows, columns, plan))
-    if plan.mirrored:
-        d_log_marks += tl.load(pairs(sums.mirror, local, rows, columns, plan))
-    row_sum = tl.load(_per_node(sums.rows, 1, 0, graph, rows), rows.live, other=0.0)
-    attention = _attention(q, k, graph, rows, columns, scale, plan)
-    return tl.where(columns.live[None, :], d_log_marks - attention * row_sum[:, None], 0.0)
-
-
-@kernel("first")
-def scores_backward(
-    q: Features,
-    k: Features,
-    graph: Layout,
-    sums: Sums,
-    dq: Features,
-    dk: Features,
-    first: tl.tensor,
-    scale: tl.tensor,
-    plan: tl.constexpr,
-) -> None:
-    """From `log A` back to `q` and `k`: a program for each plane, block and chunk of them."""
-    block, chunk = own_block(graph, first, plan), tl.program_id(1)
-    local = block.plane - first
-    d_queries = tl.full((SIDE, plan.chunk), 0.0, tl.float32)
-    d_keys = tl.full((SIDE, plan.chunk), 0.0, tl.float32)
-    for index in range(plan.blocks):
-        other = block_of(graph, block.plane, index)
-        hearing = _d_scores(q, k, graph, sums, local, block, other, scale, plan)
-        d_queries += mix(hearing, k, other, chunk, plan)
-        heard = _d_scores(q, k, graph, sums, local, other, block, scale, plan)
-        d_keys += mix(tl.trans(heard), q, other, chunk, plan)
-    store(dq, block, chunk, d_queries * scale, plan)
-    store(dk, block, chunk, d_keys * scale, plan)
+    plane = plane_of(layout, tl.program_id(1))
+    program, chunk = tl.program_id(0), tl.program_id(2)
+    sensors, leads = block_of(plane, plane.sensors, program, OWN), chunk == 0
+    d_values = tl.full((OWN, plan.chunk), 0.0, tl.float32)
+    d_sensor_terms = tl.full((OWN,), 0.0, tl.float32)
+    values = gather(v, sensors, 0, plan)
+    if plan.score == "dot":
+        keys = gather(by.k, sensors, 0, plan)
+    elif plan.score == "additive":
+        sensor_terms = _term(by.sensor_terms, plane, plane.sensors, sensors)
+    for index in range(steps_over(plane.updates, plan.walk)):
+        updates = block_of(plane, plane.updates, index, plan.walk)
+        update, sensor = updates.numbers[None, :], sensors.numbers[:, None]
+        weights = weights_of(graph, plane, update, sensor)
+        d_alpha = products(values, v, sensors, d_out, updates, plan.value_chunks, plan)
+        if plan.score == "own":
+            alpha, d_weights = weights, d_alpha
+        else:
+            if plan.score == "dot":
+                logits = products(keys, by.k, sensors, by.q, updates, plan.key_chunks, plan)
+                logits *= by.scale
+            else:
+                update_terms = _term(by.update_terms, plane, plane.updates, updates)
+                sums = update_terms[None, :] + sensor_terms[:, None]
+                logits = tl.maximum(sums, sums * _SLOPE)
+            per_weight = tl.where(weights == 0, 0.0, _recalled(logits, notes, plane, updates))
+            update_keys, sensor_keys = _keys(by, plane, updates, sensors)
+            boost = tl.where(
+                update_keys[None, :] * sensor_keys[:, None] >= threshold, by.boost, 0.0
+            )
+            mean = _term(means, plane, plane.updates, updates)
+            alpha = weights * per_weight * boost
+            d_weights = per_weight * (d_alpha * boost - mean[None, :])
+        d_values += mix(alpha, d_out, updates, chunk, plan)
+        d_pairs = to.d_pairs + plane.in_scratch
+        store_pairs(d_pairs, plane, update, sensor, d_weights, leads & to.of_pairs)
+        if plan.score == "additive":
+            d_sums = d_weights * weights * tl.where(sums > 0, 1.0, _SLOPE)
+            d_sensor_terms += tl.sum(d_sums, 1)
+            part = plane.number * tl.num_programs(0) + program
+            places = of_nodes(to.d_update_terms, part, plane.updates, updates)
+            tl.store(places, tl.sum(d_sums, 0), updates.inside & leads)
+    store(dv, with_padding(sensors), chunk, d_values, plan)
+    if plan.score == "additive":
+        own_places = of_nodes(to.d_sensor_terms, plane.number, plane.sensors, sensors)
+        tl.store(own_places, d_sensor_terms, sensors.inside & leads)
