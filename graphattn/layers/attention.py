@@ -29,6 +29,7 @@ from graphattn.support.registry import Named
 from graphattn.tensors.checks import check_alike, check_device
 from graphattn.tensors.heads import with_heads
 from graphattn.tensors.precision import autocasting
+from graphattn.tensors.private import uncompiled_on_old_torch
 
 
 class GraphAttention(nn.Module):
@@ -136,6 +137,7 @@ class GraphAttention(nn.Module):
         if edge_dim is not None:
             self.edge = nn.Linear(check_count("edge_dim", edge_dim), heads, bias=False)
 
+    @uncompiled_on_old_torch
     def forward(
         self,
         x: Tensor,

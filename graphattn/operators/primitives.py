@@ -21,6 +21,7 @@ from graphattn.operators.arguments import (
     edge_values,
 )
 from graphattn.tensors.checks import check_alike, check_device, check_groups, check_planes
+from graphattn.tensors.private import uncompiled_on_old_torch
 from graphattn.tensors.tracing import pinned
 
 
@@ -52,6 +53,7 @@ def attention(
     edge_bias: Tensor | None = ...,
     scale: float | None = ...,
 ) -> tuple[Tensor, Graph]: ...
+@uncompiled_on_old_torch
 def attention(
     q: Tensor,
     k: Tensor,
@@ -102,6 +104,7 @@ def attention(
     return (out, Graph(weighted_form(call))) if return_weights else out
 
 
+@uncompiled_on_old_torch
 def edge_scores(
     graph: Graph, q: Tensor, k: Tensor, *, scale: float | None = None, backend: str | None = None
 ) -> Tensor:
@@ -129,6 +132,7 @@ def edge_scores(
     return dispatch.run(call, _backend(asked, backend))
 
 
+@uncompiled_on_old_torch
 def softmax_sum(
     graph: Graph,
     v: Tensor,
@@ -178,6 +182,7 @@ def softmax_sum(
     return _run(asked, _softmax_call(asked, form, score, v, edge_bias, 0.0), backend)
 
 
+@uncompiled_on_old_torch
 def weighted_sum(
     graph: Graph,
     v: Tensor,

@@ -65,6 +65,14 @@ def constant(function: Function) -> Function:
     return function
 
 
+def uncompiled_on_old_torch(function: Function) -> Function:
+    """Before 2.11, `torch.compile` misreads a named tuple's properties, so it must step around us.
+
+    This is `torch.compiler.disable`, less the seconds it takes to import.
+    """
+    return function if torch.__version__ >= "2.11" else _find("_disable_dynamo")(function)
+
+
 def saving_mode() -> object:
     """A value that changes on entering a checkpoint, of either kind."""
     hooks = object() if _saved_tensor_hooks is None else _saved_tensor_hooks(True)

@@ -140,9 +140,9 @@ def test_a_large_kernel_that_cuts_the_grid_is_not_taken_for_a_covering_one():
     agree(ga.convert(model, window(8))(x), model(x, attn_mask=window_mask(GRID, 1, size=8)))
 
 
-def test_it_compiles_whole(fullgraph):
+def test_it_compiles_whole():
     local = ga.convert(from_timm(depth=1), graph=window(3))
-    compiled = torch.compile(local, backend="eager", fullgraph=fullgraph)
+    compiled = torch.compile(local, backend="eager", fullgraph=True)
     for grid in ((5, 9), (9, 5)):
         agree(compiled(images(grid)), local(images(grid)))
 

@@ -112,14 +112,14 @@ def test_a_vectorised_jacobian(graph, op):
 
 
 @some_pairs
-def test_it_compiles_whole_with_dynamic_shapes(graph, op, fullgraph):
+def test_it_compiles_whole_with_dynamic_shapes(graph, op):
     options = {"dropout": 0.25} if op in ("dot", "gat") else {}
     if graph == "pattern":
         options |= {"bias": "relative", "rope": True}
     torch.compiler.reset()
     layer, x, mask = make(graph, op, **options), tokens(), torch.rand(2, *GRID) < 0.8
     outcomes = []
-    compiled = torch.compile(layer, dynamic=True, fullgraph=fullgraph, backend="aot_eager")
+    compiled = torch.compile(layer, dynamic=True, fullgraph=True, backend="aot_eager")
     for module in (compiled, layer):
         torch.manual_seed(1)
         outcomes.append(step(module, x, mask=mask))

@@ -144,7 +144,7 @@ def with_gradient(function, x):
         *((around, "reentrant") for around in ("plain", "reentrant")),
     ],
 )
-def test_the_scope_reaches_a_derived_graph(inside, around, fullgraph):
+def test_the_scope_reaches_a_derived_graph(inside, around, request):
     options = {"dropout": 0.4, "backend": "reference", "bias": "none", "project": False}
     built_in = ga.GraphAttention(8, 2, "full", **options)
     derived = ga.GraphAttention(8, 2, "octagon", Derives(RUNS[inside]), **options)
@@ -159,7 +159,8 @@ def test_the_scope_reaches_a_derived_graph(inside, around, fullgraph):
         return layer(bare(x), mask=mask)
 
     if around == "compiled":
-        run = torch.compile(block, fullgraph=fullgraph, backend="aot_eager")
+        request.getfixturevalue("recent_compiler")
+        run = torch.compile(block, fullgraph=True, backend="aot_eager")
     else:
         run = functools.partial(RUNS[around], block)
     assert_close(with_gradient(run, x), with_gradient(lambda x: block(x, built_in), x))

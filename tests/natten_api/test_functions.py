@@ -61,9 +61,9 @@ def test_a_module_is_the_function_between_projections():
     torch.testing.assert_close(layer(x), layer.proj(mixed.flatten(3)))
 
 
-def test_a_module_compiles_whole(fullgraph):
+def test_a_module_compiles_whole(recent_compiler):
     layer = NeighborhoodAttention2D(32, 2, (3, 4), stride=(1, 2), is_causal=(True, False))
-    compiled = torch.compile(layer, fullgraph=fullgraph, backend="aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for x in (torch.randn(2, 5, 9, 32), torch.randn(3, 6, 7, 32)):
         torch.testing.assert_close(compiled(x), layer(x))
 

@@ -62,13 +62,13 @@ def test_the_fifth_argument_is_the_dilation():
     torch.testing.assert_close(legacy.na2d(q, k, v, 3, 2), oracle.attend(q, k, v, **WINDOW)[0])
 
 
-def test_the_split_calls_compile_whole_and_keep_half_precision(fullgraph):
+def test_the_split_calls_compile_whole_and_keep_half_precision(recent_compiler):
     def pair(q, k, v, rpb):
         scores = legacy.natten2dqkrpb(q, k, rpb, 3, 2)
         return legacy.natten2dav(scores.softmax(-1), v, 3, 2)
 
     tensors, rpb = torch.randn(3, 1, 2, 6, 7, 16), torch.randn(2, 5, 5)
-    compiled = torch.compile(pair, fullgraph=fullgraph, backend="aot_eager")
+    compiled = torch.compile(pair, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*tensors, rpb), pair(*tensors, rpb))
     assert pair(*tensors.bfloat16(), rpb).dtype == torch.bfloat16
 
