@@ -86,6 +86,8 @@ def test_random_patterns(fast, device, seed):
     pattern, grid = random_pattern(seed)
     graph = ga.Graph.from_pattern(pattern, grid, global_tokens=rng.choice([0, 0, 2]))
     batch, heads = rng.randint(1, 2), rng.randint(1, 3)
+    if fast == "triton" and device.type == "cpu":  # the interpreter takes each plane in turn
+        batch, heads = (batch, 1) if seed % 2 else (1, min(heads, 2))
     if rng.random() < 0.3:
         graph = graph.masked(torch.rand(batch, graph.nodes, device=device) < 0.7)
     dims = rng.choice([1, 5, 16, 24, 32]), rng.choice([None, None, 7, 80])
@@ -245,7 +247,7 @@ def test_batch_of_0_and_1(backend, device, batch):
 
 
 def test_scores_of_1000(backend, device):
-    dot, dot_leaves = pattern_case(ga.Graph.from_pattern("octagon", (5, 9)), device, dim=16)
+    dot, dot_leaves = pattern_case(ga.Graph.from_pattern("octagon", (5, 9)), device, 1, dim=16)
     gat, gat_leaves = topk_case(ga.TopK(0.3, calibrate=(5, 9)), (5, 9), device, dim=16)
     with torch.no_grad():
         dot_leaves[0].copy_((dot_leaves[0] * 1000).round())
@@ -303,7 +305,7 @@ def test_a_nan_score_is_not_hidden_by_topk(backend, device):
 def test_what_padding_holds_is_unseen(backend, device):
     mask = torch.rand(2, 46, device=device) < 0.6
     graph = ga.Graph.from_pattern("octagon", (5, 9), global_tokens=1).masked(mask)
-    compute, leaves = pattern_case(graph, device)
+    compute, leaves = pattern_case(graph, device, heads=1)
     clean = results(compute, leaves, backend)
     with torch.no_grad():
         for x in leaves[:3]:

@@ -148,7 +148,8 @@ def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
     graph, given = ga.Graph.full(5), []
     q, k, v = (scattered(1, heads, 5, 16, layout=heads + 1, device=device) for heads in (2, 1, 1))
     edges = torch.rand(2, 25, device=device, requires_grad=True)
-    monkeypatch.setattr(tile_paths, "KERNEL", lambda inputs, call: given.append(inputs) or call.v)
+    for name in ("SOFTMAX", "LINEAR"):
+        monkeypatch.setattr(tile_paths, name, lambda inputs, call: given.append(inputs) or call.v)
     {
         "dot": lambda: ga.attention(q, k, v, graph, edges.view(2, 5, 5), "triton"),
         "additive": lambda: ga.softmax_sum(
@@ -166,6 +167,16 @@ def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
         torch.library.opcheck(
             operators.triton_tiles_backward, arguments, test_utils="test_faketensor"
         )
+
+
+def test_a_sum_and_scores_may_be_changed_in_place(device):
+    graph, x = star(21), scattered(1, 1, 21, 16, device=device)
+
+    def compute(backend):
+        scores = ga.edge_scores(graph, x, x, backend=backend).add_(1)
+        return ga.weighted_sum(graph, x, weights=scores, backend=backend).relu_()
+
+    assert_agrees(compute, [x], "triton")
 
 
 def test_results_repeat_and_deterministic_algorithms_take_them(device):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -101,25 +100,6 @@ def varying(number: int) -> int:
     Triton compiles apart for a 1 and for a multiple of 16, and in a tuple cannot be told not to.
     """
     return 2 * number + 3
-
-
-def new_sums(like: Tensor) -> Tensor:
-    """Float32 zeros, laid out as `new_features`, for several programs to add to."""
-    batch, heads, nodes, dim = like.shape
-    return like.new_zeros((batch, nodes, heads, dim), dtype=torch.float32).transpose(1, 2)
-
-
-def padded(table: Tensor, rows: int, columns: int) -> Tensor:
-    """A contiguous table grown with zeros to whole blocks, which load as vectors with no mask."""
-    below, right = rows - table.shape[-2], columns - table.shape[-1]
-    return (F.pad(table, (0, right, 0, below)) if below or right else table).contiguous()
-
-
-def trimmed(table: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `padded`."""
-    if table.shape == like.shape:
-        return table
-    return like.new_empty(like.shape).copy_(table[..., : like.shape[-2], : like.shape[-1]])
 
 
 def power_of_two(least: int) -> int:

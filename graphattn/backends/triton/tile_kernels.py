@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from graphattn.backends.triton.launch import Features, Numbers, kernel, step
-from graphattn.backends.triton.steps import NOTHING, Rows, gather, known, store
+from graphattn.backends.triton.steps import NOTHING, Rows, exp, gather, known, store
 from graphattn.backends.triton.tile_pairs import (
     SLOPE,
     Job,
@@ -74,12 +74,6 @@ def _on_tensor_cores(x: tl.tensor) -> tl.tensor:
 
 
 @step
-def _exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` spends three more instructions on results below 10⁻³⁸."""
-    return tl.exp2(x * 1.4426950408889634)
-
-
-@step
 def _base(peak: tl.tensor) -> tl.tensor:
     return tl.where(peak == NOTHING, 0.0, peak)
 
@@ -127,7 +121,7 @@ def _attend(
             scores = tl.where(at.edges, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             base = _base(new_peak)
-            weights, fade = _exp(scores - base[:, None]), _exp(peak - base)
+            weights, fade = exp(scores - base[:, None]), exp(peak - base)
             peak, total, mixed = new_peak, total * fade + tl.sum(weights, 1), mixed * fade[:, None]
         else:
             weights = tl.where(at.edges, scores, 0.0)
@@ -208,7 +202,7 @@ def _softmax_backward(
             mean = own_mean[:, None]
         below = scores_of(job, task, own, at, chunk, plan) - base
         # A NaN that the minimum hides still arrives, by way of the total.
-        alpha = tl.where(at.edges, _exp(tl.minimum(below, 0.0)) * inverse, 0.0)
+        alpha = tl.where(at.edges, exp(tl.minimum(below, 0.0)) * inverse, 0.0)
         if by_sensor:
             d_values = _mix(dropped(job, own, at, alpha), theirs.messages, d_values, plan)
         d_alpha = products(
@@ -222,7 +216,7 @@ def _softmax_backward(
             rising = own.terms[:, None] + theirs.terms[None, :] > 0
             d_terms += tl.sum(tl.where(rising, d_scores, d_scores * SLOPE), 1)
         if d_pairs is not None:  # noqa: SIM102
-            if wants_pairs & (chunk == 0):
+            if (known(wants_pairs) != 0) & (chunk == 0):
                 write_pairs(d_pairs, task, at, d_scores, plan)
 
     if job.own.features is not None:
@@ -258,7 +252,7 @@ def sensors_backward(
 ) -> None:
     task, chunk = _begin(job, plan)
     if not task.idle:
-        _softmax_backward(job, task, chunk, whole, spare, kept, None, False, True, plan)
+        _softmax_backward(job, task, chunk, whole, spare, kept, None, 0, True, plan)
 
 
 @kernel()
@@ -304,4 +298,4 @@ def join(
 
 @step
 def _faded(peak: tl.tensor, total: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
-    return total * _exp(peak - _base(new_peak))
+    return total * exp(peak - _base(new_peak))

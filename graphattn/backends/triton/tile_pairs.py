@@ -39,7 +39,8 @@ class Job(NamedTuple):
     on_pairs: Numbers | None
     """Weights, or what is added to the scores. Each entry has `plan.width`: one, or one a seat."""
     scale: float
-    self_loops: bool
+    self_loops: int
+    """1 or 0, `varying`."""
     threshold: int
     """Dropout's, `varying` and raised by 2³² so that it always has 64 bits."""
     gain: float
@@ -102,7 +103,7 @@ def take_step(
         seats = tl.full((plan.rows,), 1, bits.dtype) << tl.arange(0, plan.rows).to(bits.dtype)
         edges = (seats[:, None] & bits[None, :]) != 0
     if not plan.softmax:
-        edges &= (task.nodes[:, None] != nodes[None, :]) | job.self_loops
+        edges &= (task.nodes[:, None] != nodes[None, :]) | (known(job.self_loops) != 0)
     return Step(partners, edges, entries, inside)
 
 

@@ -22,14 +22,9 @@ _MOST_NODES_OF_FULL_ATTENTION = 1024
 _MOST_NUMBERED_EDGES = 2**26
 """Planning where each edge of a pattern finds its value takes about 100 bytes an edge."""
 
-KERNEL = Kernel(
-    "triton_tiles",
-    tiles.Inputs,
-    tiles.forward,
-    tiles.backward,
-    tiles.new_results,
-    keeps_output=True,
-)
+_PARTS = tiles.Inputs, tiles.forward, tiles.backward, tiles.new_results
+SOFTMAX = Kernel("triton_tiles", *_PARTS, keeps_output=True)
+LINEAR = Kernel("triton_linear_tiles", *_PARTS)
 
 
 def _run_tiles(call: Call) -> Tensor:
@@ -127,7 +122,8 @@ def _run(call: Call, on_pairs: Tensor | None, **graph: Any) -> Tensor:
         "sensor_grid": [0],
         "global_tokens": 0,
     }
-    return KERNEL(tiles.Inputs(**{**usual, **graph}), call)
+    kernel = SOFTMAX if call.primitive == "softmax_sum" else LINEAR
+    return kernel(tiles.Inputs(**{**usual, **graph}), call)
 
 
 def _dtype(call: Call) -> torch.dtype:

@@ -18,6 +18,7 @@ from graphattn.backends.fused import new_features
 from graphattn.backends.triton import tile_kernels as kernels
 from graphattn.backends.triton import walks
 from graphattn.backends.triton.launch import (
+    Numbers,
     block_size,
     blocks,
     features,
@@ -146,12 +147,13 @@ def _softmax_backward(
     known = Kept(features(out), numbers(notes), numbers(means))
     first, d_pairs = _Pass(x, False, x.q, x.k, d_out, x.v), None
     if x.on_pairs is not None:
-        d_pairs = first.new_pairs() if wants_pairs else d_out.new_empty(1, 1, 1, 1)
-    first.sums(kernels.updates_backward, dq, more=(known, _some(numbers, d_pairs), wants_pairs))
+        d_pairs = first.new_pairs() if wants_pairs else d_out.new_empty(1, 1, first.plan.width)
+    more = known, _some(first.of_pairs, d_pairs), varying(wants_pairs)
+    first.sums(kernels.updates_backward, dq, more=more)
     found: dict[str, Any] = {}
     if x.on_pairs is not None and d_pairs is not None and wants_pairs:
         found["on_pairs"] = first.in_order(_of_planes(d_pairs, x.on_pairs))
-    del d_pairs
+    del first, more, d_pairs
     _Pass(x, True, x.q, x.k, d_out, x.v).sums(kernels.sensors_backward, dk, dv, more=(known,))
     for name, rows, like in zip("qkv", (dq, dk, dv), (*given, x.v), strict=True):
         if rows is not None and like is not None:
@@ -195,9 +197,9 @@ class _Pass:
         self.job = Job(
             *((sensors, updates) if by_sensor else (updates, sensors)),
             lists,
-            _some(numbers, self._on_pairs(by_sensor)),
+            _some(self.of_pairs, self._on_pairs(by_sensor)),
             x.scale,
-            x.self_loops,
+            varying(x.self_loops),
             varying(x.threshold + 2**32),
             1 / (1 - x.rate) if x.rate < 1 else 0.0,
         )
@@ -232,16 +234,20 @@ class _Pass:
 
     def edge_scores(self) -> Tensor:
         pairs = self.new_pairs()
-        self._launch(kernels.edge_scores, (self.programs,), self.job, numbers(pairs))
+        self._launch(kernels.edge_scores, (self.programs,), self.job, self.of_pairs(pairs))
         return self.in_order(pairs)
 
     def new_pairs(self) -> Tensor:
         assert self.walk.numbers is not None
-        return self.like.new_empty(len(self.like), self.x.heads, *self.walk.numbers.shape)
+        return self.like.new_empty(len(self.like), self.x.heads, self.walk.numbers.numel())
+
+    def of_pairs(self, pairs: Tensor) -> Numbers:
+        width = self.plan.width
+        return numbers(pairs.unflatten(2, (pairs.shape[2] // width, width)))
 
     def in_order(self, pairs: Tensor) -> Tensor:
         """From a value for each pair to one for each edge, or to sums for the position biases."""
-        x, pairs = self.x, pairs.flatten(2)
+        x = self.x
         if x.by_update:
             return pairs
         if x.numbered == "edge":
@@ -260,7 +266,7 @@ class _Pass:
             values = F.pad(values, (0, 1))
         if by_sensor or not self.x.by_update:
             values = values.index_select(2, places.flatten())
-        return values.unflatten(2, places.shape)
+        return values
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
         plan, options = self.plan, {}
@@ -315,7 +321,9 @@ def _some(change: Any, thing: Any) -> Any:
 
 def _new_rows(like: Tensor, heads: int, nodes: int) -> Tensor:
     """Laid out as `new_features`."""
-    return like.new_empty(like.shape[0], nodes, heads, like.shape[3]).transpose(1, 2)
+    batch, _, _, dim = like.shape
+    strides = nodes * heads * dim, dim, heads * dim, 1
+    return like.new_empty_strided((batch, heads, nodes, dim), strides)
 
 
 def _of_groups(rows: Tensor, given: Tensor) -> Tensor:
