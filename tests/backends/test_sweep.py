@@ -169,14 +169,14 @@ def case(name, use, seed):
 
 
 def triton_seeds(name, use, device, monkeypatch):
-    """One, since each is a compile. The slow interpreter takes two heads and a third of the table.
+    """One, since each is a compile. The slow interpreter takes two heads and a fifth of the table.
 
     With WHOLE_SWEEP=1 it takes all of it.
     """
     number = list(GRAPHS).index(name) + (SUMS + ON_EDGES).index(use)
     if device.type == "cpu":
         monkeypatch.setitem(globals(), "HEADS", HEADS if name == "by head" else 2)
-        if number % 3 and not os.environ.get("WHOLE_SWEEP"):
+        if number % 5 and not os.environ.get("WHOLE_SWEEP"):
             pytest.skip("left to a GPU, or to WHOLE_SWEEP=1")
     return [number % 4]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,11 @@ STAGES = 1
 _SMALLEST_BLOCK = 16  # of a tensor-core product
 _LARGEST_BLOCK = 64
 _WIDEST_VECTOR = 8
+
+
+End: TypeAlias = None
+"""The last field of a tuple that holds `Features`. Without it, Triton 3.6 forgets their constants
+inside a loop: it renews a tuple's type only when it sets one of that tuple's own fields."""
 
 
 class Features(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graphattn.backends import routed
-from graphattn.backends.triton.launch import Features, Numbers, kernel, step
+from graphattn.backends.triton.launch import End, Features, Numbers, kernel, step
 from graphattn.backends.triton.steps import NOTHING, Rows, gather, known
 from graphattn.backends.triton.tile_tasks import plane_of
 
@@ -33,6 +33,7 @@ class Halving(NamedTuple):
     groups: int
     size: int
     level: int
+    end: End = None
 
 
 @step

@@ -54,9 +54,7 @@ def gather(x: Features, rows: Rows, chunk: tl.tensor, plan: tl.constexpr) -> tl.
 
 
 @step
-def store(
-    x: Features, rows: Rows, chunk: tl.tensor, values: tl.tensor, plan: tl.constexpr
-) -> None:
+def store(x: Features, rows: Rows, chunk: tl.tensor, values: tl.tensor, plan: tl.constexpr) -> None:
     pointers, there = _places(x, rows, chunk, plan)
     tl.store(pointers, values, there)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from graphattn.backends.triton.launch import Features, Numbers, kernel, step
+from graphattn.backends.triton.launch import End, Features, Numbers, kernel, step
 from graphattn.backends.triton.steps import NOTHING, Rows, exp, gather, known, store
 from graphattn.backends.triton.tile_pairs import (
     SLOPE,
@@ -44,6 +44,7 @@ class Results(NamedTuple):
 
     The two stay apart, since a large peak would swallow the logarithm of the total.
     """
+    end: End = None
 
 
 class Kept(NamedTuple):
@@ -53,6 +54,7 @@ class Kept(NamedTuple):
     notes: Numbers
     means: Numbers
     """`Σⱼ αᵢⱼ dαᵢⱼ`, which the pass by update node leaves for the pass by sensor."""
+    end: End = None
 
 
 @step

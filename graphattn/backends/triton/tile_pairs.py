@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from graphattn.backends.call import NEGATIVE_SLOPE
-from graphattn.backends.triton.launch import Features, Numbers, step
+from graphattn.backends.triton.launch import End, Features, Numbers, step
 from graphattn.backends.triton.steps import Rows, gather, known
 from graphattn.backends.triton.tile_tasks import Lists, Task, partners_at, plane_of
 
@@ -30,6 +30,7 @@ class Side(NamedTuple):
     """Dropout's."""
     group: int
     """How many heads share each of this side's; `varying`."""
+    end: End = None
 
 
 class Job(NamedTuple):
@@ -44,6 +45,7 @@ class Job(NamedTuple):
     threshold: int
     """Dropout's, `varying` and raised by 2³² so that it always has 64 bits."""
     gain: float
+    end: End = None
 
 
 class Nodes(NamedTuple):
