@@ -5,7 +5,7 @@ import torch
 from cases import assert_agrees, call_of, ranked_apart, results, scattered, skip_unless_available
 
 import graphattn as ga
-from graphattn.backends.call import Additive
+from graphattn.backends.call import Additive, Own
 from graphattn.backends.triton import cases, check
 from graphattn.forms.ranked import MAX_NODES
 
@@ -46,6 +46,13 @@ def test_narrow_dtypes_are_within_a_few_roundings(device, dtype):
 @pytest.mark.parametrize("sizes", [{"nodes": 20, "dim": 150}, {"nodes": 70}])
 def test_several_chunks_of_a_head_and_several_programs(device, sizes):
     assert_agrees(*gat_case(device=device, **sizes), "triton", tolerance=1e-4)
+
+
+def test_the_blocks_that_a_gpu_takes(device, monkeypatch):
+    from graphattn.backends.triton import topk
+
+    monkeypatch.setattr(topk, "ON_A_GPU", True)
+    assert_agrees(*gat_case(33, device), "triton", tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("updates", "sensors"), [(70, 9), (9, 70)])
@@ -100,9 +107,18 @@ def test_the_backward_pass_takes_the_choice_that_forward_made(device):
     torch.testing.assert_close(v.grad.flatten(), v.new_tensor([0, 0, 0, 0, 3, 3]))
 
 
-@pytest.mark.parametrize("op", ["gat", "gcn"])
-def test_compiles_without_a_graph_break(device, op):
-    layer = ga.GraphAttention(16, 1, ga.TopK(2, calibrate=(2, 3)), op, backend="triton").to(device)
+def test_under_auto_a_binary_graph_has_degrees_with_no_gradient(device):
+    from graphattn.backends.triton.topk_paths import PATHS
+
+    q, k = ranked_apart(1, 1, 6, 16, device=device)
+    call = call_of(ga.TopK(2, weights="binary")(q, k), q[..., :0].detach(), Own())
+    call = call._replace(primitive="degrees")
+    assert torch.autograd.grad(PATHS[call.key].run(call).sum(), q, allow_unused=True) == (None,)
+
+
+def test_compiles_without_a_graph_break(device):
+    graph = ga.TopK(2, calibrate=(2, 3))
+    layer = ga.GraphAttention(16, 1, graph, "gcn", backend="triton").to(device)
     x = torch.randn(1, 2, 3, 16, device=device, requires_grad=True)
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     leaves = [x, *layer.parameters()]

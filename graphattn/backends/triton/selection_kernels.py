@@ -23,8 +23,10 @@ from graphattn.backends.triton.topk_steps import (
     Layout,
     Plane,
     Run,
+    Switch,
     block_of,
     exp,
+    is_on,
     load_pairs,
     note,
     of_nodes,
@@ -42,11 +44,11 @@ _ROUNDS_BY_VALUE = tl.constexpr(20)
 
 
 class Marking(NamedTuple):
-    binary: bool
-    adds_loops: bool
-    counts_loops: bool
-    upper: bool
-    lower: bool
+    binary: Switch
+    adds_loops: Switch
+    counts_loops: Switch
+    upper: Switch
+    lower: Switch
     """Whether the picks of that triangle alone count."""
 
 
@@ -165,8 +167,9 @@ def select(
     local, update = row // updates, row % updates
     live, plane, width = local < planes, known(layout.first) + local, words * SIDE
     starts = keys + (local * tl.cdiv(updates, SIDE) * SIDE + update).to(tl.int64) * width
-    own = tl.load(picks_of_samples + plane // known(layout.heads), live & layout.sensors.masked)
-    wanted = tl.where(layout.sensors.masked, own.to(tl.int32), picks)
+    masked = is_on(layout.sensors.masked)
+    own = tl.load(picks_of_samples + plane // known(layout.heads), live & masked, other=0)
+    wanted = tl.where(masked, own.to(tl.int32), picks)
     threshold, spare = _cut(starts, live, tl.maximum(wanted, 1), width, columns)
     for part in range((width + (columns - 1)) // columns):
         block = _keys(starts, live, part, width, columns)
@@ -192,9 +195,10 @@ def _heard(word: tl.tensor, plane: Plane, rows: Run, index: tl.tensor, rule: Mar
     """From each row's word of picks to one with the global tokens and the `rule` applied."""
     before, through = _bits_before(rows.numbers, index), _bits_before(rows.numbers + 1, index)
     word |= tl.where(rows.numbers < plane.leaders, -1, _bits_before(plane.leaders, index))
-    word |= tl.where(rule.adds_loops, before ^ through, 0)
-    word &= tl.where(rule.counts_loops, -1, ~(before ^ through))
-    return word & tl.where(rule.upper, ~before, -1) & tl.where(rule.lower, through, -1)
+    word |= tl.where(is_on(rule.adds_loops), before ^ through, 0)
+    word &= tl.where(is_on(rule.counts_loops), -1, ~(before ^ through))
+    word &= tl.where(is_on(rule.upper), ~before, -1)
+    return word & tl.where(is_on(rule.lower), through, -1)
 
 
 @kernel()
@@ -219,7 +223,7 @@ def mark(
         columns = block_of(plane, plane.sensors, index, plan.walk)
         update, sensor = rows.numbers[:, None], columns.numbers[None, :]
         sizes = tl.full((OWN, plan.walk), 1.0, tl.float32)
-        if not rule.binary:
+        if not is_on(rule.binary):
             scores = products(queries, q, rows, k, columns, plan.key_chunks, plan)
             below = tl.minimum(scores - peak[:, None], 0.0)  # a NaN still arrives, in the factor
             sizes = exp(below * scale) * factor[:, None]
@@ -254,46 +258,33 @@ def scores_backward(
     """
     plane = plane_of(layout, tl.program_id(1))
     index, chunk = tl.program_id(0), tl.program_id(2)
+    mirrors, marked = is_on(mirrored), is_on(of_marks)
     hearing = block_of(plane, plane.updates, index, OWN)
     heard = block_of(plane, plane.sensors, index, OWN)
     marks, d_marks = marks + plane.in_scratch, d_marks + plane.in_scratch
     own_means = of_nodes(mean_d_marks, tl.program_id(1), plane.updates, hearing)
-    own_mean = tl.load(own_means, hearing.inside & of_marks, other=0.0)
+    own_mean = tl.load(own_means, hearing.inside & marked, other=0.0)
     d_queries = tl.full((OWN, plan.chunk), 0.0, tl.float32)
     d_keys = tl.full((OWN, plan.chunk), 0.0, tl.float32)
-    as_updates = tl.where(
-        index * OWN < plane.updates.count, steps_over(plane.sensors, plan.walk), 0
-    )
-    as_sensors = tl.where(
-        index * OWN < plane.sensors.count, steps_over(plane.updates, plan.walk), 0
-    )
+    as_updates = steps_over(plane.sensors, plan.walk) * (index * OWN < plane.updates.count)
+    as_sensors = steps_over(plane.updates, plan.walk) * (index * OWN < plane.sensors.count)
     for other in range(tl.maximum(as_updates, as_sensors)):
         sensors = block_of(plane, plane.sensors, other, plan.walk)
         updates = block_of(plane, plane.updates, other, plan.walk)
         here, there = hearing.numbers[:, None], sensors.numbers[None, :]
-        own = load_pairs(marks, plane, here, there, of_marks, _ONE)
-        mirror = load_pairs(marks, plane, there, here, of_marks, _ONE)
+        own = load_pairs(marks, plane, here, there, marked, _ONE)
+        mirror = load_pairs(marks, plane, there, here, marked, _ONE)
         d_own = load_pairs(d_marks, plane, here, there, True, 0.0)
         d_mirror = load_pairs(d_marks, plane, there, here, True, 0.0)
         d_both = d_own + d_mirror
-        d_own = tl.where(mirrored, d_both * own_share(own, mirror), d_own)
-        d_mirror = tl.where(mirrored, d_both - d_own, d_mirror)
+        d_own = tl.where(mirrors, d_both * own_share(own, mirror), d_own)
+        d_mirror = tl.where(mirrors, d_both - d_own, d_mirror)
 
         places = of_nodes(mean_d_marks, tl.program_id(1), plane.updates, updates)
-        mirror_mean = tl.load(places, updates.inside & of_marks, other=0.0)
-        d_queries += mix(
-            tl.abs(own.to(tl.float32, bitcast=True)) * (d_own - own_mean[:, None]),
-            k,
-            sensors,
-            chunk,
-            plan,
-        )
-        d_keys += mix(
-            tl.abs(mirror.to(tl.float32, bitcast=True)) * (d_mirror - mirror_mean[None, :]),
-            q,
-            updates,
-            chunk,
-            plan,
-        )
+        mirror_mean = tl.load(places, updates.inside & marked, other=0.0)
+        d_own_scores = tl.abs(own.to(tl.float32, bitcast=True)) * (d_own - own_mean[:, None])
+        d_queries += mix(d_own_scores, k, sensors, chunk, plan)
+        sizes = tl.abs(mirror.to(tl.float32, bitcast=True))
+        d_keys += mix(sizes * (d_mirror - mirror_mean[None, :]), q, updates, chunk, plan)
     store(dq, with_padding(hearing), chunk, d_queries * scale, plan)
     store(dk, with_padding(heard), chunk, d_keys * scale, plan)

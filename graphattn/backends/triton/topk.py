@@ -33,8 +33,8 @@ SCRATCH_PAIRS = 2**25
 _OWN, _SIDE, _NOTES = (int(x.value) for x in (topk_steps.OWN, topk_steps.SIDE, topk_steps.NOTES))
 _PROGRAMS = 2048
 """Enough to occupy a GPU."""
-_SELECTED = (512, 64) if INTERPRETED else (4, 256)
-"""The rows and columns that `select` holds: a warp's worth. The interpreter pays by the step."""
+ON_A_GPU = not INTERPRETED
+"""Whether to take the small blocks that suit registers. The interpreter pays by the step."""
 
 
 class Inputs(NamedTuple):
@@ -102,6 +102,8 @@ def forward(inputs: Inputs) -> list[Tensor]:
 def backward(
     inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
+    if not wanted:
+        return {}
     out, chosen, notes = kept
     p, dot = _Pass(inputs, chosen, notes), inputs.score == "dot"
     scored = ("q", "k") if dot else ("ranking_q", "ranking_k")
@@ -141,8 +143,9 @@ class _Pass:
         """For an argument that is switched off."""
         self.ranking, self.scale = (features(q), features(k)), q.shape[3] ** -0.5
         shift, gain = [*map(self._table, inputs.calibration, (0.0, 1.0))] or [self.none] * 2
-        marks, mirrored = self.scratch().view(torch.int32), inputs.symmetrize != "none"
-        self.graph = weight_kernels.Weighing(marks, mirrored, bool(inputs.calibration), shift, gain)
+        marks, self.mirrored = self.scratch().view(torch.int32), inputs.symmetrize != "none"
+        mirrored, calibrated = varying(self.mirrored), varying(bool(inputs.calibration))
+        self.graph = weight_kernels.Weighing(marks, mirrored, calibrated, shift, gain)
 
     def floats(self, *shape: int) -> Tensor:
         return self.notes.new_empty(shape)
@@ -162,7 +165,7 @@ class _Pass:
         q, k = (None if x is None else features(x) for x in (inputs.q, inputs.k))
         terms = [term.contiguous() for term in inputs.terms] or [self.none] * 2
         keys = [x.contiguous() for x in inputs.keys] or [self.chosen] * 2
-        dropout = bool(inputs.keys), keys[0], keys[1], 1 / (1 - inputs.rate)
+        dropout = varying(bool(inputs.keys)), keys[0], keys[1], 1 / (1 - inputs.rate)
         return kernels.Scoring(q, k, inputs.scale, terms[0], terms[1], *dropout)
 
     def marked(self, select: bool) -> Iterator[tuple[Layout, int]]:
@@ -172,9 +175,11 @@ class _Pass:
             self._side, (self.updates, self.sensors), (inputs.update_mask, inputs.sensor_mask)
         )
         layout = Layout(varying(self.planes[1]), 0, varying(inputs.global_tokens), *sides)
+        selected = (4, 256) if ON_A_GPU else (512, 64)  # rows and columns: a warp's worth
         counts, plan = self._picks() if select else (), _plan(inputs.ranking_q, inputs.ranking_k)
         triangles = inputs.symmetrize == "upper", inputs.symmetrize == "lower"
-        rule = selection.Marking(inputs.binary, inputs.adds_loops, inputs.self_loops, *triangles)
+        switches = inputs.binary, inputs.adds_loops, inputs.self_loops, *triangles
+        rule = selection.Marking(*map(varying, switches))
         for first in range(0, total, self.at_once):
             layout, planes = layout._replace(first=varying(first)), min(self.at_once, total - first)
             grid, common = (
@@ -183,8 +188,8 @@ class _Pass:
             )
             if select:
                 self.launch_products(selection.score, grid, *common, plan)
-                programs = (blocks(planes * self.updates, _SELECTED[0]),)
-                arguments = layout, marks, self.chosen, planes, *counts, *_SELECTED
+                programs = (blocks(planes * self.updates, selected[0]),)
+                arguments = layout, marks, self.chosen, planes, *counts, *selected
                 self.launch(selection.select, programs, *arguments, warps=1)
             self.launch_products(selection.mark, grid, *common, self.chosen, rule, plan)
             yield layout, planes
@@ -194,7 +199,7 @@ class _Pass:
     ) -> Tensor:
         """Each update node's mean gradient of its marks."""
         rows, columns = (nodes // _SIDE for nodes in self.padded)
-        parts = self.floats(planes, columns * (1 + self.graph.mirrored), self.updates)
+        parts = self.floats(planes, columns * (1 + self.mirrored), self.updates)
         arguments = layout, self.graph, self.notes, d_pairs, parts, d_tables, planes
         grid = columns, rows, min(self.groups, planes)
         self.launch(weight_kernels.weights_backward, grid, *arguments)
@@ -204,17 +209,17 @@ class _Pass:
         self, layout: Layout, planes: int, d_pairs: Tensor, means: Tensor, dq: Tensor, dk: Tensor
     ) -> None:
         inputs, plan = self.inputs, _plan(dq, dk)
-        sources, scale, mirrored = self.ranking, self.scale, self.graph.mirrored
+        sources, scale, mirrored = self.ranking, self.scale, self.mirrored
         if inputs.q is not None and inputs.k is not None:
             sources, scale, mirrored = (features(inputs.q), features(inputs.k)), inputs.scale, False
         grid = max(self.rows, self.columns), planes, plan.key_chunks
-        pairs = mirrored, self.graph.marks, d_pairs, means
-        rest = features(dq), features(dk), scale, inputs.q is None, plan
+        pairs = varying(mirrored), self.graph.marks, d_pairs, means
+        rest = features(dq), features(dk), scale, varying(inputs.q is None), plan
         self.launch_products(selection.scores_backward, grid, *sources, layout, *pairs, *rest)
 
     def _side(self, nodes: int, mask: Tensor | None) -> Side:
         given = self.none if mask is None else mask.contiguous()
-        return Side(varying(nodes), mask is not None, given.view(torch.uint8))
+        return Side(varying(nodes), varying(mask is not None), given.view(torch.uint8))
 
     def _picks(self) -> tuple[int, Tensor]:
         """How many sensors a node picks; with padding, in each sample."""
@@ -255,7 +260,7 @@ class _SumBackward:
         if plan.score != "own":
             arguments = layout, self.out, self.d_out, self.means, plan
             p.launch(kernels.softmax_backward, (p.rows, planes), *arguments)
-        to = kernels.Gradients(d_pairs is not p.none, d_pairs, *self.d_terms)
+        to = kernels.Gradients(varying(d_pairs is not p.none), d_pairs, *self.d_terms)
         given = self.v, layout, p.graph, self.by, self.d_out
         rest = features(self.dv), to, p.notes, self.means, p.inputs.threshold, plan
         p.launch_products(kernels.backward, (p.columns, planes, plan.value_chunks), *given, *rest)
@@ -286,7 +291,7 @@ class _DegreesBackward:
 
 def _plan(q: Tensor, v: Tensor, score: str = "") -> TopKPlan:
     """Float32 takes three products, whose parts need the registers of half a block."""
-    narrow = v.dtype == torch.float32 and not INTERPRETED
+    narrow = v.dtype == torch.float32 and ON_A_GPU
     return TopKPlan(*plan_fields(q, v), _SIDE // 2 if narrow else _SIDE, score)
 
 

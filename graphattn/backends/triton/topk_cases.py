@@ -80,7 +80,7 @@ class TopKCase(NamedTuple):
             q=q,
             k=k,
             amount=0.3,
-            symmetrize="all",
+            symmetrize="upper",  # the same code as "all", without its near-ties
             self_loops=True,
             binary=False,
             # Some gains are negative, which puts their edges on the floor.

@@ -20,8 +20,10 @@ from graphattn.backends.triton.topk_steps import (
     Nodes,
     Plane,
     Run,
+    Switch,
     block_of,
     exp,
+    is_on,
     note,
     of_nodes,
     plane_of,
@@ -43,7 +45,7 @@ class Scoring(NamedTuple):
     scale: float
     update_terms: Tensor
     sensor_terms: Tensor
-    drops: bool
+    drops: Switch
     update_keys: Tensor
     sensor_keys: Tensor
     """`(sensors,)`."""
@@ -54,7 +56,7 @@ class Scoring(NamedTuple):
 class Gradients(NamedTuple):
     """What `backward` hands on, but for the values' gradient."""
 
-    of_pairs: bool
+    of_pairs: Switch
     d_pairs: Tensor
     """Scratch: the gradient of each edge's weight. `dot` has weights of 1, so also its score's."""
     d_update_terms: Tensor
@@ -71,9 +73,9 @@ def _term(terms: tl.tensor, plane: Plane, side: Nodes, block: Run) -> tl.tensor:
 def _keys(by: Scoring, plane: Plane, updates: Run, sensors: Run) -> "tuple[tl.tensor, ...]":
     """Those of `call.Dropout`."""
     places = of_nodes(by.update_keys, plane.number, plane.updates, updates)
-    update_keys = tl.load(places, updates.inside & by.drops, other=0)
+    update_keys = tl.load(places, updates.inside & is_on(by.drops), other=0)
     return update_keys, tl.load(
-        by.sensor_keys + sensors.numbers, sensors.inside & by.drops, other=0
+        by.sensor_keys + sensors.numbers, sensors.inside & is_on(by.drops), other=0
     )
 
 
@@ -203,7 +205,7 @@ def backward(
             d_weights = per_weight * (d_alpha * boost - mean[None, :])
         d_values += mix(alpha, d_out, updates, chunk, plan)
         d_pairs = to.d_pairs + plane.in_scratch
-        store_pairs(d_pairs, plane, update, sensor, d_weights, leads & to.of_pairs)
+        store_pairs(d_pairs, plane, update, sensor, d_weights, leads & is_on(to.of_pairs))
         if plan.score == "additive":
             d_sums = d_weights * weights * tl.where(sums > 0, 1.0, _SLOPE)
             d_sensor_terms += tl.sum(d_sums, 1)

@@ -24,9 +24,13 @@ NOTES = tl.constexpr(5)
 number of real sensors; then the first two for its softmax over its edges."""
 
 
+Switch = int
+"""A bool as `launch.varying`, for `is_on` to read. Triton 3.6's interpreter takes no bool."""
+
+
 class Side(NamedTuple):
     nodes: int
-    masked: bool
+    masked: Switch
     mask: Tensor
     """Contiguous `(batch, nodes)`."""
 
@@ -75,10 +79,15 @@ class Run(NamedTuple):
 
 
 @step
+def is_on(switch: tl.tensor) -> tl.tensor:
+    return known(switch) != 0
+
+
+@step
 def _nodes(side: Side, sample: tl.tensor) -> Nodes:
     count = known(side.nodes)
     return Nodes(
-        count, (count + (SIDE - 1)) // SIDE * SIDE, side.masked, side.mask + sample * count
+        count, (count + (SIDE - 1)) // SIDE * SIDE, is_on(side.masked), side.mask + sample * count
     )
 
 

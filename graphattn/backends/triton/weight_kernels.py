@@ -16,7 +16,9 @@ from graphattn.backends.triton.topk_steps import (
     SIDE,
     Layout,
     Plane,
+    Switch,
     block_of,
+    is_on,
     load_pairs,
     of_nodes,
     own_share,
@@ -33,8 +35,8 @@ class Weighing(NamedTuple):
     """What the edges' weights are made from. The tables are padded as a scratch matrix is."""
 
     marks: Tensor
-    mirrored: bool
-    calibrated: bool
+    mirrored: Switch
+    calibrated: Switch
     shift: Tensor
     gain: Tensor
 
@@ -46,15 +48,15 @@ def _marks(
     """`Aᵢⱼ` and `Aⱼᵢ`, as integers."""
     matrix = graph.marks + plane.in_scratch
     own = load_pairs(matrix, plane, update, sensor, True, -1)
-    return own, load_pairs(matrix, plane, sensor, update, graph.mirrored, -1)
+    return own, load_pairs(matrix, plane, sensor, update, is_on(graph.mirrored), -1)
 
 
 @step
 def _tables(
     graph: Weighing, plane: Plane, update: tl.tensor, sensor: tl.tensor
 ) -> "tuple[tl.tensor, ...]":
-    shift = load_pairs(graph.shift, plane, update, sensor, graph.calibrated, 0.0)
-    return shift, load_pairs(graph.gain, plane, update, sensor, graph.calibrated, 1.0)
+    shift = load_pairs(graph.shift, plane, update, sensor, is_on(graph.calibrated), 0.0)
+    return shift, load_pairs(graph.gain, plane, update, sensor, is_on(graph.calibrated), 1.0)
 
 
 @step
@@ -108,8 +110,8 @@ def weights_backward(
     shift, gain = _tables(graph, first, update, sensor)
     size = first.updates.padded.to(tl.int64) * first.sensors.padded
     d_shifts, d_gains = d_tables + 2 * group * size, d_tables + (2 * group + 1) * size
-    d_shift = load_pairs(d_shifts, first, update, sensor, graph.calibrated, 0.0)
-    d_gain = load_pairs(d_gains, first, update, sensor, graph.calibrated, 0.0)
+    d_shift = load_pairs(d_shifts, first, update, sensor, is_on(graph.calibrated), 0.0)
+    d_gain = load_pairs(d_gains, first, update, sensor, is_on(graph.calibrated), 0.0)
     for turn in range(tl.cdiv(planes - group, tl.num_programs(2))):
         local = group + turn * tl.num_programs(2)
         plane = plane_of(layout, local)
@@ -125,11 +127,11 @@ def weights_backward(
         count = tl.load(notes + (plane.number * NOTES + COUNT) * plane.updates.count)
         weighted = d_marks * marks * (1.0 / count)
         as_own = weighted * own_share(own, mirror)
-        start = local * tl.where(graph.mirrored, 2 * blocks, blocks)
+        start = local * tl.where(is_on(graph.mirrored), 2 * blocks, blocks)
         tl.store(
             of_nodes(parts, start + column, plane.updates, rows), tl.sum(as_own, 1), rows.inside
         )
         places = of_nodes(parts, start + blocks + row, plane.updates, columns)
-        tl.store(places, tl.sum(weighted - as_own, 0), columns.inside & graph.mirrored)
-    store_pairs(d_shifts, first, update, sensor, d_shift, graph.calibrated)
-    store_pairs(d_gains, first, update, sensor, d_gain, graph.calibrated)
+        tl.store(places, tl.sum(weighted - as_own, 0), columns.inside & is_on(graph.mirrored))
+    store_pairs(d_shifts, first, update, sensor, d_shift, is_on(graph.calibrated))
+    store_pairs(d_gains, first, update, sensor, d_gain, is_on(graph.calibrated))
