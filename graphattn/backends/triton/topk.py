@@ -22,6 +22,7 @@ from graphattn.backends.triton.launch import (
     blocks,
     features,
     launch,
+    numbers,
     plan_fields,
     varying,
 )
@@ -163,7 +164,7 @@ class _Pass:
     def scoring(self) -> kernels.Scoring:
         inputs = self.inputs
         q, k = (None if x is None else features(x) for x in (inputs.q, inputs.k))
-        terms = [term.contiguous() for term in inputs.terms] or [self.none] * 2
+        terms = [numbers(term).data for term in inputs.terms] or [self.none] * 2
         keys = [x.contiguous() for x in inputs.keys] or [self.chosen] * 2
         dropout = varying(bool(inputs.keys)), keys[0], keys[1], 1 / (1 - inputs.rate)
         return kernels.Scoring(q, k, inputs.scale, terms[0], terms[1], *dropout)
@@ -218,7 +219,7 @@ class _Pass:
         self.launch_products(selection.scores_backward, grid, *sources, layout, *pairs, *rest)
 
     def _side(self, nodes: int, mask: Tensor | None) -> Side:
-        given = self.none if mask is None else mask.contiguous()
+        given = self.none if mask is None else numbers(mask[None]).data
         return Side(varying(nodes), varying(mask is not None), given.view(torch.uint8))
 
     def _picks(self) -> tuple[int, Tensor]:
