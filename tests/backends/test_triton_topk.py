@@ -62,9 +62,8 @@ def test_two_node_sets_of_which_one_has_more_blocks(device, updates, sensors):
 
     def compute(backend):
         graph = ga.TopK(0.4, **RAW)(q, k, (updates,), (sensors,))
-        return ga.weighted_sum(graph, v, backend=backend) + ga.attention(
-            q, k, v, graph, None, backend
-        )
+        out = ga.weighted_sum(graph, v, backend=backend)
+        return out.add_(ga.attention(q, k, v, graph, None, backend))
 
     assert_agrees(compute, [q, k, v], "triton", tolerance=1e-4)
 
@@ -129,7 +128,7 @@ def test_the_operator_describes_itself_truly(device, monkeypatch):
     from graphattn.backends.triton import topk_paths
 
     given = []
-    monkeypatch.setattr(topk_paths, "KERNEL", lambda inputs, call: given.append(inputs) or call.v)
+    monkeypatch.setattr(topk_paths, "SOFTMAX", lambda inputs, call: given.append(inputs) or call.v)
     monkeypatch.setattr(check, "problem", lambda *args: None)
     gat_case(5, device, heads=2)[0]("triton")
     forward, backward = torch.ops.graphattn.triton_topk, torch.ops.graphattn.triton_topk_backward
@@ -162,6 +161,25 @@ def test_one_first_use_check_serves_every_length_and_option():
         return TopKCase.fields_like(call)
 
     assert fields(5) == fields(999, weights="binary", **RAW)
+
+
+@pytest.mark.parametrize("op", ["dot", "gcn"])
+def test_within_a_pattern_it_checks_the_kernels_that_it_runs(op, monkeypatch):
+    from graphattn.backends.triton import tile_cases, tile_paths
+
+    checked, run, noted = set(), set(), tile_cases.TileCase.fields_like
+    skip_unless_available("triton")
+    for key, path in tile_paths.PATHS.items():
+        spy = path._replace(
+            run=lambda call, path=path: run.update(noted(call)) or path.run(call),
+            refusal=lambda call: checked.update(noted(call)),
+        )
+        monkeypatch.setitem(tile_paths.PATHS, key, spy)
+    layer = ga.GraphAttention(16, 1, ga.TopK(2, within="cross(1)"), op, backend="triton")
+    with torch.no_grad():
+        layer(torch.randn(1, 2, 2, 16))
+    assert len(run) == 2
+    assert run == checked
 
 
 def test_gpu_code_barely_spills_has_no_atomics_and_serves_every_length(compiled):

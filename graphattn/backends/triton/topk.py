@@ -76,10 +76,12 @@ def new_results(inputs: Inputs) -> list[Tensor]:
     """Room for the output, the choice and the notes."""
     like, v = inputs.ranking_q, inputs.v
     (batch, heads, updates, _), sensors = like.shape, inputs.ranking_k.shape[2]
+    if v is None:
+        out = like.new_empty((batch, heads, updates + sensors), dtype=torch.float32)
+    else:
+        out = new_features(v[:, :, :1].expand(-1, -1, updates, -1))
     return [
-        like.new_empty((batch, heads, updates + sensors), dtype=torch.float32)
-        if v is None
-        else v.new_empty((batch, updates, heads, v.shape[3])).transpose(1, 2),
+        out,
         like.new_empty((batch, heads, blocks(sensors, _SIDE), updates), dtype=torch.int32),
         like.new_empty((batch, heads, _NOTES, updates), dtype=torch.float32),
     ]
@@ -105,7 +107,7 @@ def backward(
 ) -> dict[str, Any]:
     if not wanted:
         return {}
-    out, chosen, notes = kept
+    *out, chosen, notes = kept  # only a softmax keeps its output
     p, dot = _Pass(inputs, chosen, notes), inputs.score == "dot"
     scored = ("q", "k") if dot else ("ranking_q", "ranking_k")
     of_scores = any(name in wanted for name in scored)
@@ -166,7 +168,12 @@ class _Pass:
         q, k = (None if x is None else features(x) for x in (inputs.q, inputs.k))
         terms = [numbers(term).data for term in inputs.terms] or [self.none] * 2
         keys = [x.contiguous() for x in inputs.keys] or [self.chosen] * 2
-        dropout = varying(bool(inputs.keys)), keys[0], keys[1], 1 / (1 - inputs.rate)
+        dropout = (
+            varying(bool(inputs.keys)),
+            keys[0],
+            keys[1],
+            1 / (1 - inputs.rate),
+        )
         return kernels.Scoring(q, k, inputs.scale, terms[0], terms[1], *dropout)
 
     def marked(self, select: bool) -> Iterator[tuple[Layout, int]]:
@@ -240,14 +247,14 @@ class _Pass:
 class _SumBackward:
     """From the gradient of a sum to those of its values, its terms and its edges' weights."""
 
-    def __init__(self, p: _Pass, v: Tensor, out: Tensor, d_out: Tensor) -> None:
+    def __init__(self, p: _Pass, v: Tensor, out: list[Tensor], d_out: Tensor) -> None:
         self.p, self.plan, self.by, self.dv = (
             p,
             _sum_plan(p.inputs, v),
             p.scoring(),
             new_features(v),
         )
-        self.v, self.out, self.d_out = map(features, (v, out, d_out))
+        self.v, self.d_out, *self.out = map(features, (v, d_out, *out))
         self.means = p.floats(*p.planes, p.updates)
         self.d_terms = [p.none] * 2
         if p.inputs.terms:
@@ -259,7 +266,7 @@ class _SumBackward:
     def run(self, layout: Layout, planes: int, d_pairs: Tensor) -> None:
         p, plan = self.p, self.plan
         if plan.score != "own":
-            arguments = layout, self.out, self.d_out, self.means, plan
+            arguments = layout, *self.out, self.d_out, self.means, plan
             p.launch(kernels.softmax_backward, (p.rows, planes), *arguments)
         to = kernels.Gradients(varying(d_pairs is not p.none), d_pairs, *self.d_terms)
         given = self.v, layout, p.graph, self.by, self.d_out

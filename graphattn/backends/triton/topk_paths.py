@@ -7,15 +7,15 @@ from graphattn.backends.call import Additive, Call, Dot
 from graphattn.backends.fused import DTYPES
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.table import Path, Table, per_sample
-from graphattn.backends.triton import check, topk
+from graphattn.backends.triton import check, topk, topk_within
 from graphattn.backends.triton.launch import INTERPRETED
 from graphattn.backends.triton.topk_cases import TopKCase, dtypes, score_of
 from graphattn.forms.ranked import Ranked
 from graphattn.tensors.heads import with_heads
 
-KERNEL = Kernel(
-    "triton_topk", topk.Inputs, topk.forward, topk.backward, topk.new_results, keeps_output=True
-)
+_PARTS = topk.Inputs, topk.forward, topk.backward, topk.new_results
+SOFTMAX = Kernel("triton_topk", *_PARTS, keeps_output=True)
+LINEAR = Kernel("triton_linear_topk", *_PARTS)
 
 
 def _run(call: Call) -> Tensor:
@@ -58,7 +58,7 @@ def _run(call: Call) -> Tensor:
         binary=binary,
         calibration=[table.float() for table in form.calibration or () if dot is None],
     )
-    return KERNEL(inputs, call)
+    return (SOFTMAX if call.primitive == "softmax_sum" else LINEAR)(inputs, call)
 
 
 def _refusal(call: Call) -> str | None:
@@ -69,4 +69,8 @@ def _refusal(call: Call) -> str | None:
 
 
 _PATH = Path(_run, _refusal)
-PATHS: Table = per_sample("ranked", _PATH) | {("ranked", "degrees", "own"): _PATH}
+PATHS: Table = {
+    **per_sample("ranked", _PATH),
+    ("ranked", "degrees", "own"): _PATH,
+    **topk_within.PATHS,
+}
