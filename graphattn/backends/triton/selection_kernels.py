@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from graphattn.backends.triton.launch import Features, kernel, step
-from graphattn.backends.triton.steps import NOTHING, gather, known, mix, store
+from graphattn.backends.triton.steps import NOTHING, exp, gather, known, mix, store
 from graphattn.backends.triton.topk_steps import (
     COUNT,
     FACTOR,
@@ -25,7 +25,6 @@ from graphattn.backends.triton.topk_steps import (
     Run,
     Switch,
     block_of,
-    exp,
     is_on,
     load_pairs,
     note,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.backends.triton.launch import Features, kernel, step
-from graphattn.backends.triton.steps import NOTHING, gather, mix, store
+from graphattn.backends.triton.steps import NOTHING, exp, gather, mix, store
 from graphattn.backends.triton.topk_steps import (
     EDGE_FACTOR,
     EDGE_PEAK,
@@ -22,7 +22,6 @@ from graphattn.backends.triton.topk_steps import (
     Run,
     Switch,
     block_of,
-    exp,
     is_on,
     note,
     of_nodes,

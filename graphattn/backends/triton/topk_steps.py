@@ -188,9 +188,3 @@ def products(
 def own_share(own: tl.tensor, mirror: tl.tensor) -> tl.tensor:
     """How much of the larger of the marks `Aᵢⱼ` and `Aⱼᵢ` is `Aᵢⱼ`'s."""
     return tl.where(own == mirror, 0.5, tl.where(own > mirror, 1.0, 0.0))
-
-
-@step
-def exp(x: tl.tensor) -> tl.tensor:
-    """Half the instructions of `tl.exp`, which takes care of denormal results."""
-    return tl.exp2(x * 1.4426950408889634)
