@@ -8,6 +8,7 @@ code is 0 only if every step passed.
 import argparse
 import json
 import multiprocessing
+import operator
 import os
 import signal
 import sys
@@ -15,8 +16,10 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -83,7 +86,7 @@ def run(step: Step, machine: Machine, deadline: float) -> tuple[Result, str]:
         process = context.Process(target=_child, args=(step, machine, folder))
         process.start()
         process.join(deadline - time.monotonic())
-        if late := process.is_alive():
+        if late := time.monotonic() >= deadline and process.is_alive():
             os.kill(process.pid, signal.SIGINT)
             process.join(SECONDS_TO_STOP)
             process.kill()
@@ -121,18 +124,18 @@ def check(chosen: list[Step], machine: Machine, minutes: float, report: Report) 
         result, log = run(step, machine, deadline)
         report.add(step.name, result, time.monotonic() - began, log)
 
-    with ThreadPoolExecutor(max(machine.jobs // 2, 1)) as pool:
-        work = [pool.submit(reported, step, pause) for step in chosen if not step.ahead]
-        for step in timed[:1] if machine.rehearsal else timed:  # what fails here fails again below
-            work.append(pool.submit(run, Step(step.name, step.ahead), machine, pause))
-        try:
-            for each in work:
-                each.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-    for step in timed:
-        reported(step, end)
+    first = [partial(reported, step, pause) for step in chosen if not step.ahead]
+    for step in timed[-1:] if machine.rehearsal else timed:  # what fails here fails again below
+        first.append(partial(run, Step(step.name, step.ahead), machine, pause))
+    lanes = 2 if machine.rehearsal else 1  # a rehearsal's timings may disturb each other
+    _side_by_side(first, max(machine.jobs // 2, lanes))
+    _side_by_side([partial(reported, step, end) for step in timed], lanes)
     return report.close()
+
+
+def _side_by_side(works: list[Callable[[], object]], lanes: int) -> None:
+    with ThreadPoolExecutor(lanes) as pool:
+        list(pool.map(operator.call, works))
 
 
 def _machine(options: argparse.Namespace) -> Machine:
@@ -141,7 +144,8 @@ def _machine(options: argparse.Namespace) -> Machine:
     if options.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
         multiprocessing.set_forkserver_preload(["torch._dynamo", "graphattn.bench.targets"])
-        return Machine("Triton's interpreter", options.backend or "triton", options.jobs or 1, True)
+        name = "a rehearsal in Triton's interpreter, whose times and goals mean nothing"
+        return Machine(name, options.backend or "triton", options.jobs or 1, True)
     os.environ.pop("TRITON_INTERPRET", None)
     import torch
 

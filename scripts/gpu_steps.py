@@ -16,6 +16,10 @@ PARTS = ("suite", "train", "bench")
 LEAST_TOP1 = 50
 """Percent, on ten classes: far above chance, and far below what two epochs reach."""
 LEAST_COSINE = 0.9
+ONE_LAYER = {
+    "gha_nano": ("depth=1", "heads=1"),
+    "pat_nano": ("depths=[1]", "heads=[1]", "pattern_stages=1"),
+}
 TRAINER_NEEDS = ("pydantic", "tomli_w", "torchvision", "safetensors", "matplotlib")
 
 
@@ -132,9 +136,10 @@ def train(model: str, precision: str, machine: Machine, folder: Path) -> Result:
     if machine.rehearsal:
         import numpy as np
 
-        images, labels = np.random.default_rng(0).integers(256, size=(2, 8, 8)), np.arange(2)
+        images, labels = np.random.default_rng(0).integers(256, size=(2, 4, 4)), np.arange(2)
         np.savez(folder / "tiny.npz", x_train=images, y_train=labels, x_val=images, y_val=labels)
         flags += ["--data", str(folder / "tiny.npz"), "--epochs", "1"]
+        flags += [word for each in ONE_LAYER[model] for word in ("--set", f"model.{each}")]
     code, _, paths = _command("train", *flags, *machine.flags(), "--output", str(folder / "run"))
     if code:
         return Result("FAILED", f"it exited with {code}", paths)
