@@ -170,7 +170,7 @@ def _listed(layout: Layout, by_sensor: bool, labels: Ints) -> _Lists:
 
 def _labellings(layout: Layout, by_sensor: bool) -> list[Ints]:
     """The ways to seat a side that are worth a try. Cells with one label are to share blocks."""
-    pattern, grid = layout[0], layout[2 if by_sensor else 1]
+    pattern, grid = layout[0], layout[2] if by_sensor else layout[1]
     if not pattern:
         return [np.zeros(math.prod(grid), np.int64)]
     boxes = _boxes(tables.decode(pattern), grid, shape(pattern, by_sensor)[0])
@@ -227,7 +227,8 @@ def _slots(layout: Layout, by_sensor: bool) -> Ints:
 
 def _bias_places(layout: Layout) -> Ints:
     """Each edge's place in the kernels' flattened biases; just past them for a global query's."""
-    return np.minimum(tables.edge_table(layout, _CPU)[2].numpy(), _bias_size(layout))
+    places: Ints = tables.edge_table(layout, _CPU)[2].numpy()
+    return np.minimum(places, _bias_size(layout))
 
 
 def _bias_size(layout: Layout) -> int:

@@ -217,6 +217,17 @@ def test_cpu_tensors_need_the_interpreter_and_auto_never_takes_it(monkeypatch):
         dispatch.choose(call, "triton")
 
 
+@pytest.mark.parametrize(
+    ("version", "refused"), [("3.3.1", True), ("3.6.0+git9844da95", False), ("3.10.0", False)]
+)
+def test_an_old_triton_is_refused_by_its_version(monkeypatch, version, refused):
+    monkeypatch.setattr("triton.__version__", version)
+    monkeypatch.setattr(triton, "_version_problem", triton._version_problem.__wrapped__)
+    with pretend_gpu(monkeypatch) as call:
+        reason = dispatch.refusal(call, "triton")
+    assert reason == (f"it needs Triton 3.6 or newer, got {version}" if refused else None)
+
+
 def test_the_status_of_this_machine(paths, device):
     if device.type == "cuda":
         assert triton.status().startswith("works on")

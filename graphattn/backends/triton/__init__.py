@@ -19,7 +19,7 @@ from graphattn.tensors.tracing import pinned
 WIDEST_ROUTED_HEAD = 128
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)
-_OLDEST_TRITON = (3, 6)
+_OLDEST_TRITON = "3.6"
 
 
 def refusal(call: Call) -> str | None:
@@ -85,7 +85,7 @@ def _version_problem() -> str | None:
     import triton
 
     if TorchVersion(triton.__version__) < _OLDEST_TRITON:
-        return f"it needs Triton 3.6 or newer (torch 2.10 brings it), got {triton.__version__}"
+        return f"it needs Triton {_OLDEST_TRITON} or newer, got {triton.__version__}"
     return None
 
 

@@ -53,7 +53,7 @@ def _members(asked: Question, k: Tensor, plan: RoutingPlan) -> Tensor:
     levels = (groups - 1).bit_length()
     axes = k.new_empty(planes << levels, plan.chunk)
     for level in range(levels):
-        sizes = (varying(count) for count in (heads, groups, size, level))
+        sizes = varying(heads), varying(groups), varying(size), varying(level)
         at = kernels.Halving(keys, real, order, axes, *sizes)
         launch(kernels.principal_axes, (planes << level,), device, at, samples, plan, warps=4)
         grid = (planes * blocks(groups * size, kernels.KEYS.value),)

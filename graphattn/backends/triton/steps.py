@@ -4,7 +4,7 @@
 64 bits wide, and every sum is float32.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import triton.language as tl
 
@@ -23,6 +23,19 @@ class Rows(NamedTuple):
     live: tl.tensor
 
 
+class AnyRows(Protocol):
+    """A tuple that has the fields of `Rows`."""
+
+    @property
+    def sample(self) -> tl.tensor: ...
+    @property
+    def head(self) -> tl.tensor: ...
+    @property
+    def nodes(self) -> tl.tensor: ...
+    @property
+    def live(self) -> tl.tensor: ...
+
+
 @step
 def known(field: tl.tensor) -> tl.tensor:
     """The reverse of `launch.varying`."""
@@ -37,7 +50,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @step
 def _places(
-    x: Features, rows: Rows, chunk: tl.tensor, plan: tl.constexpr
+    x: Features, rows: "AnyRows", chunk: tl.tensor, plan: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
     lanes = chunk * plan.chunk + tl.arange(0, plan.chunk)
     plane = rows.sample * known(x.sample_stride) + rows.head * known(x.head_stride)
@@ -47,21 +60,23 @@ def _places(
 
 
 @step
-def gather(x: Features, rows: Rows, chunk: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+def gather(x: Features, rows: "AnyRows", chunk: tl.tensor, plan: tl.constexpr) -> tl.tensor:
     """One chunk of the rows' features, with zeros where there is nothing to read."""
     pointers, there = _places(x, rows, chunk, plan)
     return tl.load(pointers, there, other=0.0)
 
 
 @step
-def store(x: Features, rows: Rows, chunk: tl.tensor, values: tl.tensor, plan: tl.constexpr) -> None:
+def store(
+    x: Features, rows: "AnyRows", chunk: tl.tensor, values: tl.tensor, plan: tl.constexpr
+) -> None:
     pointers, there = _places(x, rows, chunk, plan)
     tl.store(pointers, values, there)
 
 
 @step
 def mix(
-    weights: tl.tensor, x: Features, rows: Rows, chunk: tl.tensor, plan: tl.constexpr
+    weights: tl.tensor, x: Features, rows: "AnyRows", chunk: tl.tensor, plan: tl.constexpr
 ) -> tl.tensor:
     """`Σⱼ weightsᵢⱼ xⱼ` over `rows`, for one chunk."""
     values = gather(x, rows, chunk, plan)

@@ -4,6 +4,9 @@ Each program finishes the sums of its own block, so nothing is added atomically.
 wider than `plan.chunk` takes a program for each chunk. `plan` is a `tiles.TilePlan`.
 """
 
+# Which fields are None together is settled when a kernel compiles.
+# mypy: disable-error-code="arg-type"
+
 from typing import NamedTuple
 
 import triton.language as tl

@@ -4,6 +4,9 @@ Nothing here asks which of the two sides is the sensors'. What a call lacks is N
 nothing. `plan` is a `tiles.TilePlan`.
 """
 
+# Which fields are None together is settled when a kernel compiles.
+# mypy: disable-error-code="arg-type"
+
 from typing import NamedTuple
 
 import triton.language as tl

@@ -70,8 +70,9 @@ def _run_edges(call: Call) -> Tensor:
     if torch.is_grad_enabled():
         lists["by_sensor"] = _edge_lists(form, True, device)
     out = _run(call, values, **lists)
-    lacks = form.kept is not None and call.primitive == "scores"
-    return torch.where(form.kept != 0, out, 0) if lacks else out
+    if form.kept is not None and call.primitive == "scores":
+        return torch.where(form.kept != 0, out, 0)
+    return out
 
 
 def _edge_lists(form: Edges, by_sensor: bool, device: torch.device) -> list[Tensor]:

@@ -109,7 +109,8 @@ def forward(x: Inputs) -> list[Tensor]:
     if x.v is None:
         return [_Pass(x, False, x.q, x.k).edge_scores()]
     results = new_results(x)
-    _Pass(x, False, x.q, x.k, None, x.v).sums(kernels.forward, None, *results)
+    notes = results[1] if x.softmax else None
+    _Pass(x, False, x.q, x.k, None, x.v).sums(kernels.forward, None, results[0], notes)
     return results
 
 
@@ -140,7 +141,7 @@ def _softmax_backward(
     assert x.v is not None
     out, notes = kept
     means = notes.new_empty(*notes.shape[:2], x.updates)
-    given = [term[..., None] for term in x.terms] or [x.q, x.k]
+    given: list[Tensor | None] = [term[..., None] for term in x.terms] if x.terms else [x.q, x.k]
     dq, dk, dv = (
         None if like is None else _new_rows(like, x.heads, like.shape[2]) for like in (*given, x.v)
     )
@@ -187,10 +188,14 @@ class _Pass:
         self.programs = self.planes * (self.extras + count)
         lists = Lists(
             walk.own,
-            *(numbers(table) for table in (walk.begin, walk.end, walk.partners)),
+            numbers(walk.begin),
+            numbers(walk.end),
+            numbers(walk.partners),
             _some(numbers, walk.bits),
             walk.cells,
-            *(varying(size) for size in (x.heads, count, self.extras)),
+            varying(x.heads),
+            varying(count),
+            varying(self.extras),
             _some(varying, run),
         )
         updates, sensors = _side(x, 0, q, update_values), _side(x, 1, k, sensor_values)
@@ -310,9 +315,8 @@ def _side(x: Inputs, index: int, own: Tensor | None, values: Tensor | None) -> S
     terms = x.sensor_bias if index and terms is None else terms
     heads = next((t.shape[1] for t in (own, values) if t is not None), x.heads)
     vectors = _some(features, own), _some(features, values)
-    return Side(
-        *vectors, *(_some(numbers, t) for t in (terms, mask, keys)), varying(x.heads // heads)
-    )
+    scalars = _some(numbers, terms), _some(numbers, mask), _some(numbers, keys)
+    return Side(*vectors, *scalars, varying(x.heads // heads))
 
 
 def _some(change: Any, thing: Any) -> Any:
