@@ -198,7 +198,7 @@ def test_it_agrees_with_reference(backend, name, use, device, monkeypatch):
         try:
             actual = gradients(compute, leaves, backend)
         except ValueError as error:
-            may_lack = backend == "triton" and name in ("dense", "within")
+            may_lack = backend == "triton" and name == "dense"
             if not may_lack or "back end cannot run" not in str(error):
                 raise
             continue

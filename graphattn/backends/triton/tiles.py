@@ -276,7 +276,7 @@ class _Pass:
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
         plan, options = self.plan, {}
         narrow = self.like.dtype != torch.float32 and plan.chunks == 1
-        if narrow and max(plan.chunk, plan.columns) <= 32:
+        if narrow and max(plan.chunk, plan.columns) <= 32 and not (self.x.terms or self.x.keys):
             options["maxnreg"] = 128  # small blocks wait for memory, so more should be resident
         if narrow and plan.rows == 64 and plan.width == 1 and plan.chunk <= 64:
             options["num_stages"] = 3  # a step's nodes, and then their rows, are fetched ahead
