@@ -18,7 +18,7 @@ from graphattn.tensors.precision import widened
 
 MOST_UNROUTED = 1024
 LEAST_EXACT = 512
-EXACT_PER_SIDE = 5.5
+EXACT_PER_SIDE = 7
 SIDES_PER_GROUP = 3.7
 """A *side* is the square root of the sensors. The means then cost about as much as the picks."""
 
@@ -34,7 +34,7 @@ class Routed(nn.Module):
 
     Args:
         exact: How many sensors each node hears one by one, rounded up to whole groups: a count
-            (int) or a share of the grid (float). By default it is 5.5·√nodes and at least 512, and
+            (int) or a share of the grid (float). By default it is 7·√nodes and at least 512, and
             all of them up to 1,024 nodes, where routing would save nothing.
 
     Examples:
