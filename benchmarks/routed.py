@@ -10,6 +10,7 @@ python -m benchmarks.routed curve BENCH.json... --output docs/routed-curve.png
 import argparse
 import json
 import multiprocessing
+import random
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -23,8 +24,8 @@ import graphattn as ga
 from graphattn.bench.measure import interleaved
 from graphattn.bench.pretrained import ViT
 
-SHIFT = (5, 9)
-"""In patches, and a third of a patch more, so that no two patches hold the same pixels."""
+SHIFTS = range(56, 168)
+"""In pixels. They are drawn, as a fixed shift favours a size whose patches it happens to fit."""
 
 
 def models(args):
@@ -39,12 +40,13 @@ def matching(args):
     step, side = vit.patch[0], args.size
     rivals = [(name, net, side) for name, net in nets.items()]
     rivals.append((f"original at {args.smaller}", vit.net, args.smaller))
-    down, right = (patches * step + step // 3 for patches in SHIFT)
     places = torch.cartesian_prod(*[torch.arange(side // step)] * 2).float()
-    truth = places - torch.tensor([down, right]) / step
-    seen = (truth >= 0).all(1)
     results = {name: [] for name, _, _ in rivals}
-    for path in args.files:
+    draws = random.Random(0)
+    for path in args.files * args.shifts:
+        down, right = draws.choices(SHIFTS, k=2)
+        truth = places - torch.tensor([down, right]) / step
+        seen = (truth >= 0).all(1)
         whole = vit.read(path, (side + down, side + right))
         views = whole[..., :side, :side], whole[..., down:, right:]
         for name, net, size in rivals:
@@ -53,7 +55,8 @@ def matching(args):
             seconds = (time.perf_counter() - start) / len(views)
             found = places[(first[seen] @ second.T).argmax(1)]
             error = (found - truth[seen]).abs().amax(1)
-            results[name].append([seconds, *((error < most).float().mean() for most in (0.5, 1.5))])
+            shares = [(error <= most).float().mean() for most in (0.5, 1.5)]
+            results[name].append([seconds, *shares])
     for name, own in results.items():
         seconds, exact, near = torch.tensor(own).T
         print(
@@ -155,6 +158,7 @@ def main():
     parser.add_argument("--model", default="hf/facebook/dinov2-small")
     parser.add_argument("--size", type=int, default=1036)
     parser.add_argument("--smaller", type=int, default=770, help="the rival's size")
+    parser.add_argument("--shifts", type=int, default=3, help="of each photograph")
     parser.add_argument("--output", default="routed.png")
     args = parser.parse_args()
     tasks[args.task](args)
