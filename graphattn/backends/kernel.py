@@ -198,9 +198,10 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _wanted(inputs: Any) -> list[str]:
+    kind: type = type(inputs)
     return [
         name
-        for name in _tensor_fields(type(inputs))
+        for name in _tensor_fields(kind)
         if (value := getattr(inputs, name)) is not None
         and any(x.requires_grad for x in _each(value))
     ]

@@ -1,6 +1,7 @@
 """Top-k, which keeps only its inputs and makes its graph again in the backward pass."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,8 @@ def _in_blocks(work: Callable[[Call], Tensor], call: Call, size: int) -> Tensor:
     keys = [] if dropout is None else [dropout.update_keys]
 
     def block(part: Ranked, v: Tensor, *rest: Tensor) -> Tensor:
-        own = type(score)(*rest[: len(ends)], *score[len(ends) :])
+        fields: list[Any] = [*rest[: len(ends)], *score[len(ends) :]]
+        own = type(score)(*fields)
         dropped = None if dropout is None else dropout._replace(update_keys=rest[-1])
         return work(Call(part, call.primitive, own, v, v.shape[1], call.self_loops, dropped))
 

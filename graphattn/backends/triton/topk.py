@@ -165,7 +165,7 @@ class _Pass:
 
     def scoring(self) -> kernels.Scoring:
         inputs = self.inputs
-        q, k = (None if x is None else features(x) for x in (inputs.q, inputs.k))
+        ends: list[Any] = [None if x is None else features(x) for x in (inputs.q, inputs.k)]
         terms = [numbers(term).data for term in inputs.terms] or [self.none] * 2
         keys = [x.contiguous() for x in inputs.keys] or [self.chosen] * 2
         dropout = (
@@ -174,7 +174,7 @@ class _Pass:
             keys[1],
             1 / (1 - inputs.rate),
         )
-        return kernels.Scoring(q, k, inputs.scale, terms[0], terms[1], *dropout)
+        return kernels.Scoring(ends[0], ends[1], inputs.scale, terms[0], terms[1], *dropout)
 
     def marked(self, select: bool) -> Iterator[tuple[Layout, int]]:
         """Each launch's layout and number of planes, once the scratch holds their marks."""
