@@ -22,6 +22,7 @@ import torch
 import graphattn as ga
 from graphattn.backends import dispatch
 from graphattn.backends import triton as back_end
+from graphattn.bench.cores import GRIDS
 from graphattn.errors import by
 from graphattn.forms import blocks
 from graphattn.graphs.graph import form_of
@@ -29,7 +30,6 @@ from graphattn.models.presets import PRESETS
 from graphattn.patterns.gallery import GALLERY
 
 CAPABILITIES = (80, 90)
-GRIDS = {1: (3136,), 2: (56, 56), 3: (4, 28, 28)}
 DTYPES = ("bfloat16", "float32")
 
 

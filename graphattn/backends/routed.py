@@ -40,6 +40,15 @@ class Question(NamedTuple):
     picks: int
 
 
+def new_choice(asked: Question) -> list[Tensor]:
+    """Room for a kernel's answer: the groups' members, and each tile's ranking of the groups."""
+    groups = -(-(asked.k.shape[2] - asked.leaders) // asked.size)
+    return [
+        asked.tiles.new_empty(*asked.q.shape[:2], groups, asked.size),
+        asked.tiles.new_empty(*asked.q.shape[:2], asked.tiles.shape[0], groups),
+    ]
+
+
 def as_tiles(call: Call) -> Call:
     form = call.form
     assert isinstance(form, Routes)

@@ -12,6 +12,7 @@ import numpy as np
 from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.backends.numba.gathered import RUN, add_mixed, add_spread, copy_nodes, dots, gather
 from graphattn.backends.numba.simd import (
+    LINE,
     LOWEST_POWER,
     WIDTH,
     Floats,
@@ -35,7 +36,6 @@ from graphattn.backends.numba.simd import (
 Ints = Any
 """A pointer to integers."""
 
-_LINE = 16  # floats in a cache line
 _LEAST = float(np.finfo(np.float32).min)
 
 
@@ -101,16 +101,16 @@ def listen(
 
 @inlined
 def fetch(rows: Rows, node: int) -> None:
-    for line in range((rows.dim + _LINE - 1) // _LINE):
-        prefetch(row(rows, node), line * _LINE)
+    for line in range((rows.dim + LINE - 1) // LINE):
+        prefetch(row(rows, node), line * LINE)
 
 
 @inlined
 def fetch_sensors(rows: Rows, sensors: Ints, first: int) -> None:
     """The rows of `WIDTH` entries of a list. Single numbers are dense enough to stay cached."""
-    for line in range((rows.dim + _LINE - 2) // _LINE):
+    for line in range((rows.dim + LINE - 2) // LINE):
         for lane in range(WIDTH):
-            prefetch(row(rows, sensors[first + lane]), line * _LINE)
+            prefetch(row(rows, sensors[first + lane]), line * LINE)
 
 
 @step

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.numba import edge_kernels as kernels
@@ -15,6 +14,7 @@ from graphattn.backends.numba.job import (
     NOWHERE,
     Scratch,
     allocate,
+    in_vectors,
     ints_at,
     strided,
     whole_vectors,
@@ -83,7 +83,7 @@ def backward(
     else:
         dq, (dk, dv) = tensors.new_for_updates(q), tensors.new_sums(k, v)
     d_values = tensors.new_on_edges() if "values" in wanted else None
-    out = None if inputs.v is None else _in_vectors(d_out)
+    out = None if inputs.v is None else in_vectors(d_out)
     tensors.launch(kernels.backward, out=out, d_values=d_values, dq=dq, dk=dk, dv=dv)
     dk, dv = (None if x is None else _of_all_parts(x, inputs.batch) for x in (dk, dv))
     return tensors.gradients(wanted, q=dq, k=dk, v=dv, values=d_values)
@@ -179,16 +179,9 @@ def _division(planes: int) -> tuple[int, int]:
     return task_count(planes * parts), parts
 
 
-def _in_vectors(x: Tensor) -> Tensor:
-    """`x` with contiguous rows of whole vectors. Usually that takes no copy."""
-    if missing := -x.shape[3] % WIDTH:
-        return F.pad(x, (0, missing)).contiguous()
-    return x if x.stride(3) == 1 else x.contiguous()
-
-
 def _rows(packing: bool, *tensors: Tensor | None) -> list[Tensor | None]:
     """In whole vectors. Packed, a node's rows lie together and other heads' are out of the way."""
-    own = [_in_vectors(x) for x in tensors if x is not None]
+    own = [in_vectors(x) for x in tensors if x is not None]
     widths = [x.shape[3] for x in own]
     if packing and own[0].stride(2) != sum(widths) and own[0].shape[:3] == own[-1].shape[:3]:
         copies = new_floats(*own[0].shape[:3], sum(widths)).split(widths, 3)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from graphattn.backends.numba.simd import (
     FLOATS,
+    LINE,
     MATRIX,
     WIDTH,
     Floats,
@@ -42,7 +43,6 @@ _FIELD_TYPES = {
     FloatsAt: FLOATS,
     IntsAt: types.CPointer(types.int64),
 }
-_LINE = 16  # floats in a cache line
 
 
 class Strided(NamedTuple):
@@ -98,6 +98,12 @@ def vector_rows(tensor: Tensor) -> Tensor:
     return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
 
 
+def in_vectors(tensor: Tensor) -> Tensor:
+    """`tensor` with contiguous rows of whole vectors. Usually that takes no copy."""
+    ready = tensor.shape[-1] % WIDTH == 0 and tensor.stride(-1) == 1
+    return tensor if ready else vector_rows(tensor)
+
+
 def feature_rows(tensor: Tensor) -> Tensor:
     """`tensor` with contiguous rows of at least one vector. Usually that takes no copy."""
     if tensor.shape[-1] >= WIDTH and tensor.stride(-1) == 1:
@@ -112,10 +118,10 @@ def allocate(tasks: int, **shapes: tuple[int, int]) -> tuple[Tensor, dict[str, A
     """
     layout, size = {}, 0
     for name, (rows, columns) in shapes.items():
-        lines = -(-columns // _LINE)
-        stride = _LINE * (lines | 1 if lines > 4 else lines)  # odd, so a column uses all cache sets
+        lines = -(-columns // LINE)
+        stride = LINE * (lines | 1 if lines > 4 else lines)  # odd, so a column uses all cache sets
         layout[name] = size, rows, stride
-        size += rows * stride + -(-2 * rows // _LINE) * _LINE
+        size += rows * stride + -(-2 * rows // LINE) * LINE
     memory = torch.empty(tasks, size, dtype=torch.float32, device="cpu")
     start = memory.data_ptr()
     return memory, {

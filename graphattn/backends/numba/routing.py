@@ -6,32 +6,24 @@ from torch import Tensor
 
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.numba import group_kernel, shared_products, vote_kernel
-from graphattn.backends.numba.job import allocate, floats_at, ints_at, strided, vector_rows
+from graphattn.backends.numba.job import allocate, floats_at, in_vectors, ints_at, strided
 from graphattn.backends.numba.launch import launch, task_count
 from graphattn.backends.numba.products import products_of
 from graphattn.backends.numba.simd import WIDTH
-from graphattn.backends.routed import Question
+from graphattn.backends.routed import Question, new_choice
 from graphattn.forms.routed import TILE_CELLS
 
 
 def _choose(asked: Question) -> list[Tensor]:
-    members, ranking = _new_results(asked)
+    members, ranking = new_choice(asked)
     means, log_sizes = _group(asked, members)
     _vote(asked, means, log_sizes, ranking)
     return [members, ranking]
 
 
-def _new_results(asked: Question) -> list[Tensor]:
-    groups = -(-(asked.k.shape[2] - asked.leaders) // asked.size)
-    return [
-        asked.tiles.new_empty(*asked.q.shape[:2], groups, asked.size),
-        asked.tiles.new_empty(*asked.q.shape[:2], asked.tiles.shape[0], groups),
-    ]
-
-
 def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
     """Fill `members`, and give the groups' mean keys and the logarithms of their sizes."""
-    k, (batch, heads, groups, size) = _whole_vectors(asked.k), members.shape
+    k, (batch, heads, groups, size) = in_vectors(asked.k), members.shape
     sensors, dim = k.shape[2:]
     real = (
         k.new_ones(1, sensors, dtype=torch.bool) if asked.sensor_mask is None else asked.sensor_mask
@@ -69,7 +61,7 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) -> None:
-    q, (batch, heads, tiles, groups) = _whole_vectors(asked.q), ranking.shape
+    q, (batch, heads, tiles, groups) = in_vectors(asked.q), ranking.shape
     cells = F.pad(asked.tiles, (0, TILE_CELLS - asked.tiles.shape[1]), value=-1)
     if asked.update_mask is not None:
         cells = torch.where(asked.update_mask[:, cells], cells, -1).sort(descending=True).values
@@ -104,8 +96,4 @@ def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) ->
     launch(vote_kernel.kernel, job)
 
 
-def _whole_vectors(x: Tensor) -> Tensor:
-    return x if x.shape[-1] % WIDTH == 0 and x.stride(-1) == 1 else vector_rows(x)
-
-
-KERNEL = Kernel("cpu_routing", Question, _choose, lambda *unused: {}, _new_results)
+KERNEL = Kernel("cpu_routing", Question, _choose, lambda *unused: {}, new_choice)

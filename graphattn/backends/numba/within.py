@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphattn.backends.call import Call, Dot, Given
+from graphattn.backends import ranked
+from graphattn.backends.call import Call, Given
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.numba import edge_paths, edges
 from graphattn.backends.numba import within_kernels as kernels
@@ -15,7 +16,6 @@ from graphattn.backends.numba.launch import Kernel as Pass
 from graphattn.backends.numba.launch import launch, task_count
 from graphattn.backends.numba.pool import new_floats
 from graphattn.backends.numba.simd import WIDTH
-from graphattn.backends.numba.topk_paths import refusal
 from graphattn.backends.table import Path, Table, per_sample
 from graphattn.forms.edges import Edges
 from graphattn.forms.picking import picks_of_each
@@ -94,22 +94,17 @@ KERNEL = Kernel("cpu_within", Inputs, forward, backward, _new_results)
 def _picked(call: Call) -> Edges:
     form = call.form
     assert isinstance(form, Within)
-    weighted = not form.binary and call.score.kind != "dot"
-    q, k = (x.float() if weighted else x.detach().float() for x in (form.q, form.k))
-    q, k = (x.expand(form.planes()[0], -1, -1, -1) for x in (q, k))
-    listed, plan = form.listed(), form.plan()
-    scoring = Call(
-        listed, "scores", Dot(q, k, q.shape[3] ** -0.5), k, q.shape[1], forced=call.forced
-    )
+    weighted, scoring, plan = ranked.is_weighted(call), ranked.candidate_scores(call), form.plan()
+    assert isinstance(scoring.form, Edges)
     scores = edge_paths.run(scoring)
-    starts, sensors = listed.edges.by_update(form.updates, q.device)
+    starts, sensors = scoring.form.edges.by_update(form.updates, scores.device)
     most = plan.slots.size(1)
     inputs = Inputs(
         scores=scores,
         starts=starts,
         sensors=sensors,
         sources=plan.sources,
-        picks=picks_of_each(form.amount, torch.arange(most + 1, device=q.device), most),
+        picks=picks_of_each(form.amount, torch.arange(most + 1, device=scores.device), most),
         update_mask=form.update_mask,
         sensor_mask=form.sensor_mask,
         leaders=form.global_tokens,
@@ -129,6 +124,6 @@ def _degrees(call: Call) -> Tensor:
 
 
 PATHS: Table = {
-    **per_sample("within", Path(_sum, refusal)),
-    ("within", "degrees", "own"): Path(_degrees, refusal),
+    **per_sample("within", Path(_sum, ranked.refusal)),
+    ("within", "degrees", "own"): Path(_degrees, ranked.refusal),
 }

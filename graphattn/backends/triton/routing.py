@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.backends.kernel import Kernel
-from graphattn.backends.routed import TAME, Question, group_means
+from graphattn.backends.routed import TAME, Question, group_means, new_choice
 from graphattn.backends.triton import WIDEST_ROUTED_HEAD
 from graphattn.backends.triton import routing_kernels as kernels
 from graphattn.backends.triton.launch import (
@@ -35,12 +35,6 @@ def choose(asked: Question) -> list[Tensor]:
     plan = RoutingPlan(block_size(k.shape[3], WIDEST_ROUTED_HEAD))
     members = _members(asked, k, plan)
     return [members, _votes(asked, k, members, plan).argsort(dim=-1, descending=True)]
-
-
-def _new_results(asked: Question) -> list[Tensor]:
-    planes, groups = asked.q.shape[:2], blocks(asked.k.shape[2] - asked.leaders, asked.size)
-    sizes = (groups, asked.size), (asked.tiles.shape[0], groups)
-    return [asked.tiles.new_empty(*planes, *size) for size in sizes]
 
 
 def _members(asked: Question, k: Tensor, plan: RoutingPlan) -> Tensor:
@@ -85,4 +79,4 @@ def _real(mask: Tensor | None, x: Tensor) -> Numbers:
     )
 
 
-KERNEL = Kernel("triton_routing", Question, choose, lambda *unused: {}, _new_results)
+KERNEL = Kernel("triton_routing", Question, choose, lambda *unused: {}, new_choice)

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
+from graphattn.backends import ranked
 from graphattn.backends.call import Additive, Call, Dot
-from graphattn.backends.fused import DTYPES
 from graphattn.backends.kernel import Kernel
 from graphattn.backends.table import Path, Table, per_sample
 from graphattn.backends.triton import check, topk, topk_within
 from graphattn.backends.triton.launch import INTERPRETED
 from graphattn.backends.triton.topk_cases import TopKCase, dtypes, score_of
-from graphattn.forms.ranked import Ranked
 from graphattn.tensors.heads import with_heads
 
 _PARTS = topk.Inputs, topk.forward, topk.backward, topk.new_results
@@ -20,7 +19,6 @@ LINEAR = Kernel("triton_linear_topk", *_PARTS)
 
 def _run(call: Call) -> Tensor:
     form, score, dropout, batch = call.form, call.score, call.dropout, call.v.shape[0]
-    assert isinstance(form, Ranked)
     ranking_dtype, dtype = dtypes(call)
 
     def whole(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,8 +31,7 @@ def _run(call: Call) -> Tensor:
 
     dot = score if isinstance(score, Dot) else None
     terms = [score.update, score.sensor] if isinstance(score, Additive) else []
-    binary = form.binary or dot is not None
-    q, k = (whole(x.detach() if binary else x, ranking_dtype) for x in (form.q, form.k))
+    q, k = (whole(x, ranking_dtype) for x in ranked.features(call))
     inputs = topk.Inputs(
         score=score_of(call),
         q=None if dot is None else whole(dot.q, dtype),
@@ -50,21 +47,14 @@ def _run(call: Call) -> Tensor:
         sensor_mask=None if form.sensor_mask is None else for_all(form.sensor_mask),
         ranking_q=q,
         ranking_k=k,
-        amount=float(form.amount),
-        is_share=isinstance(form.amount, float),
-        global_tokens=form.global_tokens,
-        adds_loops=form.self_loops,
-        symmetrize=form.symmetrize,
-        binary=binary,
-        calibration=[table.float() for table in form.calibration or () if dot is None],
+        **ranked.graph_inputs(call),
     )
     return (SOFTMAX if call.primitive == "softmax_sum" else LINEAR)(inputs, call)
 
 
 def _refusal(call: Call) -> str | None:
-    assert isinstance(call.form, Ranked)
-    if call.form.q.dtype not in DTYPES:
-        return f"its Top-k ranks in float32, got a q in {call.form.q.dtype}"
+    if reason := ranked.refusal(call):
+        return reason
     return check.problem(call, TopKCase, dtypes(call)[0]) if call.v.is_cuda else None
 
 
