@@ -67,8 +67,11 @@ def degrees(
 def route(asked: routed.Question) -> tuple[Tensor, Tensor]:
     """A routed graph's members and ranking: one choice, whichever back end then runs on it."""
     with no_autocast(asked.q.device):
-        if len(asked.q) and not watched() and not numba.refusal_for(asked.q):
-            return numba.route(asked)
+        if len(asked.q) and not watched():
+            if not numba.refusal_for(asked.q):
+                return numba.route(asked)
+            if triton.routes(asked):
+                return triton.route(asked)
         return routing.choose(asked)
 
 

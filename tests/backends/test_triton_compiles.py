@@ -28,3 +28,4 @@ def test_each_kind_of_walk_and_score(compiled):
         assert not kernel.atomics, kernel
         assert kernel.spills <= 256, kernel
     assert [kernel.key for kernel in layers[0]] == [kernel.key for kernel in layers[1]]
+    assert {"principal_axes", "heights", "vote"} <= {kernel.kernel for kernel in layers[3]}

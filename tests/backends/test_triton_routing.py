@@ -1,10 +1,13 @@
 """A routed graph's choice by the Triton kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 from cases import skip_unless_available
 
-from graphattn.backends import triton
+import graphattn as ga
+from graphattn.backends import numba, triton
 from graphattn.backends.routed import Question
 from graphattn.backends.torch import routing
 from graphattn.backends.triton import check
@@ -34,3 +37,20 @@ def test_it_is_the_choice_of_torch(device, planes, grid, leaders, size, padded):
 def test_it_passes_its_first_use_check(device):
     skip_unless_available("triton", device)
     assert check.problem_of(RoutingCase, device, torch.float32, 20) is None
+
+
+@pytest.mark.parametrize("compiling", [False, True])
+def test_a_layer_on_a_gpu_chooses_by_the_kernels(device, compiling, monkeypatch, recent_compiler):
+    skip_unless_available("triton", device)
+    from graphattn.backends.triton import routing as fused_routing
+
+    layer = ga.GraphAttention(16, 1, ga.Routed(6), backend="torch").to(device)
+    x = torch.randn(1, 5, 7, 16, device=device)
+    expected = layer(x)
+    if device.type == "cpu":
+        monkeypatch.setattr(numba, "refusal_for", lambda q: "this stands for a GPU")
+        monkeypatch.setattr(triton, "routes", lambda asked: True)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiling else layer
+    with mock.patch.object(fused_routing, "launch", wraps=fused_routing.launch) as launch:
+        torch.testing.assert_close(run(x), expected)
+    assert launch.called
