@@ -37,7 +37,8 @@ def in_blocks(work: Callable[..., Tensor], tensors: Sequence[Tensor], size: int)
 
 
 def _recomputed(work: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    if not torch.is_grad_enabled():
+    # Before torch 2.5, a checkpoint fails on tensors without data.
+    if not torch.is_grad_enabled() or (tensors[0].is_meta and torch.__version__ < "2.5"):
         return work(*tensors)
     out: Tensor = checkpoint(work, *tensors, use_reentrant=False, preserve_rng_state=False)
     return out
