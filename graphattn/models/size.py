@@ -20,7 +20,7 @@ def count_macs(model: nn.Module, image_shape: Sequence[int]) -> int:
     """
     from torch.utils.flop_counter import FlopCounterMode  # slow to import: it loads Triton
 
-    shell = copy.deepcopy(model).to("meta").eval()
+    shell = copy.deepcopy(model).to("meta").eval().requires_grad_(False)  # as torch 2.4 needs
     for module in shell.modules():
         if isinstance(module, GraphAttention):
             module.backend = "torch"

@@ -241,6 +241,7 @@ def test_full_attention_has_forward_derivatives_too():
 def test_a_flop_counter_sees_the_attention(layer):
     from torch.utils.flop_counter import FlopCounterMode
 
+    layer.requires_grad_(False)  # torch 2.4's counter fails on a view of a parameter
     counts = []
     for layer.backend in ("auto", "torch"):
         with FlopCounterMode(display=False) as counter, torch.no_grad():

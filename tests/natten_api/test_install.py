@@ -26,8 +26,13 @@ def _no_natten(monkeypatch):
 
 
 @pytest.fixture
-def dinat():
-    pytest.importorskip("transformers")
+def working_transformers():
+    """The DiNAT of 5.0 fails on its own input, before it calls NATTEN."""
+    pytest.importorskip("transformers", minversion="5.5.4")
+
+
+@pytest.fixture
+def dinat(working_transformers):
     legacy.install()
     return importlib.import_module(DINAT)
 
@@ -56,8 +61,8 @@ def test_it_says_when_a_real_natten_is_imported():
     assert importlib.import_module("natten") is legacy
 
 
-def test_dinat_may_be_imported_first_and_trains_on_an_oblong_image():
-    pytest.importorskip("transformers.utils.import_utils").is_natten_available.cache_clear()
+def test_dinat_may_be_imported_first_and_trains_on_an_oblong_image(working_transformers):
+    importlib.import_module("transformers.utils.import_utils").is_natten_available.cache_clear()
     sys.modules["natten"] = None  # hides a real one
     dinat = importlib.import_module(DINAT)
     legacy.install()
