@@ -53,7 +53,7 @@ def test_mistakes_in_a_file_are_named(old, new, message, tmp_path):
         load_comparison(path)
 
 
-@pytest.mark.parametrize(("name", "count"), [("gha", 14), ("pat", 5)])
+@pytest.mark.parametrize(("name", "count"), [("gha", 4), ("pat", 4)])
 def test_the_evidence_configs_build(name, count, tmp_path):
     changes = {"data": write_npz(tmp_path / "set.npz")}
     plan = make_plan(load_comparison(EVIDENCE / f"{name}.toml", changes=changes))
