@@ -109,14 +109,19 @@ class Tiles(Grouped):
             biases.append(F.pad(table, (self.global_tokens, 0)) if self.global_tokens else table)
         return (*biases, None) if self.global_tokens else tuple(biases)  # global tokens get none
 
-    def bias_on_edges(self, biases: Biases) -> Tensor:
+    def flat_biases(self, biases: Biases) -> Tensor:
+        """`(heads, entries)`: the tables of every kernel and variant, end to end."""
         kernels = [bias for bias in biases if bias is not None]
         flat = [
             bias.expand(-1, shape.variants, -1, -1).flatten(1)
             for bias, shape in zip(kernels, self.kernel_shapes(), strict=True)
         ]
-        place = tables.edge_table(self.layout, flat[0].device)[2]
-        return F.pad(torch.cat(flat, dim=1), (0, self.global_tokens * self.sensors))[:, place]
+        return torch.cat(flat, dim=1) if flat[1:] else flat[0]
+
+    def bias_on_edges(self, biases: Biases) -> Tensor:
+        flat = self.flat_biases(biases)
+        place = tables.edge_table(self.layout, flat.device)[2]
+        return F.pad(flat, (0, self.global_tokens * self.sensors))[:, place]
 
     def describe(self, side: str) -> str:
         if not self.pattern:

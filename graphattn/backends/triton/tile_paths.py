@@ -33,12 +33,8 @@ def _run_tiles(call: Call) -> Tensor:
     values, numbered = score.on_edges, "edge" if _is_numbered(call) else ""
     if isinstance(score, Dot) and score.tables is not None:
         if values is None:
-            biases = [bias for bias in score.tables if bias is not None]
-            flat = [
-                bias.float().expand(-1, shape.variants, -1, -1).flatten(1)
-                for bias, shape in zip(biases, form.kernel_shapes(), strict=True)
-            ]
-            values, numbered = (torch.cat(flat, 1) if flat[1:] else flat[0])[None], "bias"
+            biases = tuple(bias.float() for bias in score.tables if bias is not None)
+            values, numbered = form.flat_biases(biases)[None], "bias"
         else:
             values = values.float() + form.bias_on_edges(score.tables)
     pattern, grid, sensor_grid, leaders = form.layout
