@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphattn.backends import dispatch
 from graphattn.backends.call import Call, Dot
@@ -16,6 +17,21 @@ from graphattn.patterns.lattice import period
 FUSED = ("numba", "triton")
 
 needs_dgl = pytest.mark.skipif(dgl_problem() is not None, reason=str(dgl_problem()))
+
+
+def largest_tensor(layer, x):
+    """The most elements of any tensor that a forward and backward pass makes."""
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            sizes.extend([out.numel()] if isinstance(out, torch.Tensor) else [])
+            return out
+
+    with Watch():
+        layer(x).sum().backward()
+    return max(sizes)
 
 
 def call_of(graph, x, score=None):

@@ -1,11 +1,36 @@
-"""Small data sets and settings for the tests of data, training and the command line."""
+"""Small data sets, settings and reporters for the tests of data, training and the command line."""
+
+import signal
 
 import numpy as np
 from PIL import Image
 
-from graphattn.training import load_config
+from graphattn.training import Reporter, load_config
 
 CLASSES = ("dark", "light", "stripes")
+
+
+class Notes(Reporter):
+    def __init__(self):
+        self.notes = []
+
+    def note(self, text):
+        self.notes.append(text)
+
+
+class At(Reporter):
+    """Does something after one step of one epoch."""
+
+    def __init__(self, epoch, action, step=2):
+        self.when, self.action = (epoch, step), action
+
+    def step(self, epoch, epochs, step, steps, loss):
+        if (epoch, step) == self.when:
+            self.action()
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
 
 
 def picture(label, seed=0, size=(12, 16)):

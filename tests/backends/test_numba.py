@@ -307,7 +307,6 @@ def double(numbers):
     numbers[0] *= 2
 
 import ctypes
-import dataclasses
 value = ctypes.c_int64(21)
 c_function(double, types.CPointer(types.int64)).ctypes(ctypes.byref(value))
 print(value.value)

@@ -38,11 +38,6 @@ THEIRS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("channels", [1, 3])
 def test_each_image_gets_its_own_operation_and_level(channels):
     operations = torch.arange(len(policies.OPERATIONS)).repeat(3)

@@ -1,8 +1,7 @@
 import networkx as nx
 import pytest
 import torch
-from cases import needs_dgl
-from torch.utils._python_dispatch import TorchDispatchMode
+from cases import largest_tensor, needs_dgl
 
 import graphattn as ga
 from graphattn.forms import tables
@@ -100,15 +99,5 @@ def test_the_cache_of_tables_is_bounded():
 
 @pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
 def test_torch_builds_no_nodes_by_nodes_matrix_for_a_pattern(op):
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            out = function(*args, **kwargs or {})
-            sizes.extend([out.numel()] if isinstance(out, torch.Tensor) else [])
-            return out
-
     layer = ga.GraphAttention(4, 1, "octagon", op, backend="torch")
-    with Watch():
-        layer(torch.randn(1, 40, 50, 4)).sum().backward()
-    assert 2000 < max(sizes) < 2000 * 80
+    assert 2000 < largest_tensor(layer, torch.randn(1, 40, 50, 4)) < 2000 * 80

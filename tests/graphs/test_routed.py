@@ -2,9 +2,8 @@ import math
 
 import pytest
 import torch
-from cases import assert_agrees, skip_unless_available
+from cases import assert_agrees, largest_tensor, skip_unless_available
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphattn as ga
 from graphattn.backends import numba
@@ -131,18 +130,8 @@ def test_the_default_grows_and_covers_small_grids():
 
 
 def test_the_torch_path_holds_no_nodes_by_nodes_matrix():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            out = function(*args, **kwargs or {})
-            sizes.extend([out.numel()] if isinstance(out, torch.Tensor) else [])
-            return out
-
     layer = ga.GraphAttention(4, 1, ga.Routed(64), backend="torch")
-    with Watch():
-        layer(torch.randn(1, 50, 60, 4)).sum().backward()
-    assert 3000 < max(sizes) < 3000**2 / 6
+    assert 3000 < largest_tensor(layer, torch.randn(1, 50, 60, 4)) < 3000**2 / 6
 
 
 def test_a_model_with_routed_graphs_is_stored_and_learns():

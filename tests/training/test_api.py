@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import CLASSES, picture, results, write_picture
+from samples import CLASSES, At, ctrl_c, picture, results, write_picture
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -52,12 +52,6 @@ def net(outputs=3):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, outputs))
-
-
-class Interrupts(Reporter):
-    def step(self, epoch, epochs, step, steps, loss):
-        if (epoch, step) == (2, 1):
-            signal.raise_signal(signal.SIGINT)
 
 
 def test_a_pair_of_datasets_trains_as_the_same_file_does(trained, tmp_path):
@@ -140,7 +134,7 @@ def test_random_transforms_differ_by_epoch_and_resume_to_the_same_bytes(tmp_path
     train(net(), data, tmp_path / "whole", workers=0, **QUICK)
     first = len(opened)
     with pytest.raises(Stopped):
-        train(net(), data, tmp_path / "run", resume=True, **QUICK | {"reporter": Interrupts()})
+        train(net(), data, tmp_path / "run", resume=True, **QUICK | {"reporter": At(2, ctrl_c, 1)})
     with pytest.raises(InputError, match="has none of the images that the run held out"):
         train(net(), Pictures(first=1), resume=tmp_path / "run", reporter=Reporter())
     train(net(), data, tmp_path / "run", resume=True, **QUICK)

@@ -1,7 +1,8 @@
 import pytest
+from samples import Notes
 
 from graphattn.errors import InputError
-from graphattn.training import Reporter, load_config
+from graphattn.training import load_config
 from graphattn.training.config_files import parse_assignment
 
 
@@ -25,10 +26,9 @@ def test_a_setting_in_another_syntax_is_no_title(tmp_path, line):
 
 @pytest.mark.parametrize("title", ["Pets, second try", "Experiment 3", "Exported: 2024-05-01"])
 def test_a_title_is_skipped_with_a_note(tmp_path, title):
-    reporter, notes = Reporter(), []
-    reporter.note = notes.append
-    assert read(tmp_path, f"# mine\n{title}\n\nlr = 0.1\n", reporter).lr == 0.1
-    assert notes == [f"Skipping line 2 of {tmp_path / 'c.toml'} as a title: {title!r}."]
+    heard = Notes()
+    assert read(tmp_path, f"# mine\n{title}\n\nlr = 0.1\n", heard).lr == 0.1
+    assert heard.notes == [f"Skipping line 2 of {tmp_path / 'c.toml'} as a title: {title!r}."]
 
 
 @pytest.mark.parametrize(

@@ -5,24 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from samples import results, small_config
+from samples import Notes, results, small_config
 from torch.torch_version import TorchVersion
 
 from graphattn.errors import InputError
 from graphattn.support import files
-from graphattn.training import Reporter, Stopped, loop, resume, train
+from graphattn.training import Stopped, loop, resume, train
 from graphattn.training.learner import Learner
 from graphattn.training.machine import check_machine, device_for
 from graphattn.training.run_folder import RunFolder
 from graphattn.training.world import World
 
 
-class Heard(Reporter):
+class Heard(Notes):
     def __init__(self, action=bool):
-        self.notes, self.steps, self.action = [], [], action
-
-    def note(self, text):
-        self.notes.append(text)
+        super().__init__()
+        self.steps, self.action = [], action
 
     def step(self, *counts):
         self.steps.append((*counts, self.action()))

@@ -13,11 +13,6 @@ from graphattn.training.muon import Muon, orthogonalise
 from graphattn.training.optimizer import learning_rate, make_optimizer
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
 def test_singular_values_come_near_one_and_the_vectors_stay(shape):
     matrices = torch.randn(3, *shape) * torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1)

@@ -2,19 +2,18 @@
 
 import json
 import shutil
-import signal
 import tomllib
 
 import pytest
 import torch
-from samples import picture, results, small_config, write_folders
+from samples import At, ctrl_c, picture, results, small_config, write_folders
 
 import graphattn as ga
 from graphattn import compare
 from graphattn.errors import InputError
 from graphattn.interop.export import export
 from graphattn.models.huggingface import HuggingFace
-from graphattn.training import Reporter, Stopped, evaluate, load_config, resume, train
+from graphattn.training import Stopped, evaluate, load_config, resume, train
 
 timm, transformers = map(pytest.importorskip, ("timm", "transformers"))
 
@@ -59,17 +58,12 @@ def test_a_frozen_run_keeps_the_backbone_and_needs_it_no_more(data, hub, tmp_pat
 
 
 def test_features_are_what_the_whole_model_would_see_and_resume(hub, tmp_path, monkeypatch):
-    class Interrupts(Reporter):
-        def step(self, *counts):
-            if counts[:3] == (1, 2, 1):
-                signal.raise_signal(signal.SIGINT)
-
     data = write_folders(tmp_path / "images")
     (data / "dark" / "empty.png").touch()
     config = settings(data, hub, freeze=True, ema_decay=0.5)
     once = train(config, tmp_path / "once")
     with pytest.raises(Stopped):
-        train(config, tmp_path / "stopped", reporter=Interrupts())
+        train(config, tmp_path / "stopped", reporter=At(1, ctrl_c, 1))
     assert results(resume(tmp_path / "stopped").folder) == results(once.folder)
     monkeypatch.setattr("graphattn.training.learner.features_of", lambda *args: None)
     assert train(config, tmp_path / "always").history[-1] == pytest.approx(once.history[-1], 1e-4)

@@ -6,22 +6,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import CLASSES, results, small_config, write_folders, write_npz, write_picture
+from samples import CLASSES, Notes, results, small_config, write_folders, write_npz, write_picture
 
 from graphattn.errors import InputError
 from graphattn.models.store import load_classifier
-from graphattn.training import Reporter, evaluate, load_config, predict, resume, train
+from graphattn.training import evaluate, load_config, predict, resume, train
 from graphattn.training.run_folder import RunFolder
 from graphattn.training.task import open_task
 
 QUICK = {"epochs": 1, "model__depth": 1, "model__width": 16}
-
-
-class Notes(Reporter):
-    text = ""
-
-    def note(self, text):
-        self.text += f"{text}\n"
 
 
 def names(images):
@@ -31,7 +24,7 @@ def names(images):
 def scored(run, data=None, **how):
     heard = Notes()
     scores = evaluate(run, data, backend="torch", reporter=heard, **how)
-    return (scores.count, pytest.approx(scores.loss, rel=1e-4)), heard.text
+    return (scores.count, pytest.approx(scores.loss, rel=1e-4)), "\n".join(heard.notes)
 
 
 @pytest.fixture
@@ -163,7 +156,7 @@ def test_fine_tuning_alone_takes_the_runs_data_crop_and_flip(photos, tmp_path):
     train(load_config(None, settings), tmp_path / "second", reporter=heard)
     config = RunFolder(tmp_path / "second").read_config()
     assert (config.data, config.center_crop, config.augment.flip) == (str(photos), 0.8, False)
-    assert "training images: dark 9, light 9, stripes 9." in heard.text
+    assert "training images: dark 9, light 9, stripes 9." in "\n".join(heard.notes)
     lone = shutil.copy(run / "model.safetensors", tmp_path)
     with pytest.raises(InputError, match="give --data"):
         train(load_config(None, settings | {"finetune": lone}), tmp_path / "third")

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import results, small_config, write_folders, write_npz
+from samples import At, ctrl_c, results, small_config, write_folders, write_npz
 
 from graphattn.errors import InputError
 from graphattn.training import Reporter, Stopped, resume, train
@@ -38,21 +38,6 @@ def step(self, epoch, epochs, step, steps, loss):
 progress.Lines.step = step
 main(sys.argv[2:])
 """
-
-
-class At(Reporter):
-    """Does something after the second step of one epoch."""
-
-    def __init__(self, epoch, action):
-        self.when, self.action = (epoch, 2), action
-
-    def step(self, epoch, epochs, step, steps, loss):
-        if (epoch, step) == self.when:
-            self.action()
-
-
-def ctrl_c():
-    signal.raise_signal(signal.SIGINT)
 
 
 def saved_step(run):

@@ -6,13 +6,13 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-from samples import results, small_config, write_folders, write_npz
+from samples import Notes, results, small_config, write_folders, write_npz
 
 import graphattn as ga
 from graphattn.data.loading import Batch
 from graphattn.errors import InputError
 from graphattn.models.store import build_model, load, load_classifier
-from graphattn.training import Reporter, evaluate, load_config, resume, train
+from graphattn.training import evaluate, load_config, resume, train
 from graphattn.training.learner import Learner
 from graphattn.training.plan import Plan
 from graphattn.training.resolve import resolve
@@ -21,14 +21,6 @@ from graphattn.training.task import open_task
 from graphattn.training.world import World
 
 CPU = World(torch.device("cpu"))
-
-
-class Notes(Reporter):
-    def __init__(self):
-        self.notes = []
-
-    def note(self, text):
-        self.notes.append(text)
 
 
 def gradients(trained, data, parts=1, **changes):

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from samples import CLASSES, results, small_config, write_npz
+from samples import CLASSES, Notes, results, small_config, write_npz
 
 from graphattn.errors import InputError
 from graphattn.images.preprocessing import Preprocessing
 from graphattn.models.store import load, load_classifier
-from graphattn.training import Reporter, evaluate, load_config, resume, train
+from graphattn.training import evaluate, load_config, resume, train
 from graphattn.training.config import Distill
 from graphattn.training.distill import Teacher
 
@@ -125,13 +125,11 @@ def test_what_a_timm_baseline_cannot_take(data, tmp_path, changes, message):
 
 @pytest.mark.parametrize("patterns", [("octagon", "cross"), ("window(4)", "shifted_window(4)")])
 def test_another_pattern_starts_fresh_bias_tables_and_says_so(data, tmp_path, patterns):
-    notes, (first, second) = [], patterns
-    reporter = Reporter()
-    reporter.note = notes.append
+    heard, (first, second) = Notes(), patterns
     old = train(small_config(data, model__pattern=first, epochs=1), tmp_path / "a")
     config = small_config(data, finetune=old.folder, model__pattern=second, **FROZEN)
     before = old.model.state_dict()
-    after = train(config, tmp_path / "b", reporter=reporter).model.state_dict()
+    after = train(config, tmp_path / "b", reporter=heard).model.state_dict()
     changed = [
         k
         for k, v in after.items()
@@ -139,7 +137,7 @@ def test_another_pattern_starts_fresh_bias_tables_and_says_so(data, tmp_path, pa
     ]
     assert len(changed) == 3
     assert all("bias.tables" in key for key in changed)
-    assert any("3 fresh bias tables" in note for note in notes)
+    assert any("3 fresh bias tables" in note for note in heard.notes)
 
 
 def test_a_run_can_be_frozen_under_a_new_head(trained, tmp_path):
