@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test test-all lint
 
 train: .venv/.installed
 	$(BIN)/graphattn train $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-all: test
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

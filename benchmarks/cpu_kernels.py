@@ -18,9 +18,9 @@ import torch
 
 import graphattn as ga
 from graphattn.bench.edge_lists import power_law
-from graphattn.bench.measure import interleaved, kept_for_backward, peak_memory
 from graphattn.patterns import octagon
 from graphattn.patterns.tiling import tile
+from graphattn.support.timing import interleaved, kept_for_backward, peak_memory
 
 REPEATS = 15
 FIRST_CALL = """

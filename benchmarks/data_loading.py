@@ -22,8 +22,8 @@ WARM_UP_STEPS = 10
 
 def share_of_step(data: str) -> None:
     """Train `gha_nano` without workers, so that no loading hides behind the step."""
-    from graphattn.data.loading import Batches
-    from graphattn.training import Reporter, load_config, train
+    from graphattn.vision.data.loading import Batches
+    from graphattn.vision.training import Reporter, load_config, train
 
     loading, ends = [], []
     make_batch = Batches.__getitem__
@@ -59,10 +59,10 @@ def images_a_second(data: str) -> None:
     import torch
 
     from graphattn.cli.heap import keep_freed_memory
-    from graphattn.data import augment, open_dataset
-    from graphattn.data.loading import Batches, Job
-    from graphattn.images.preprocessing import Preprocessing
-    from graphattn.training import load_config
+    from graphattn.vision.data import augment, open_dataset
+    from graphattn.vision.data.loading import Batches, Job
+    from graphattn.vision.images.preprocessing import Preprocessing
+    from graphattn.vision.training import load_config
 
     keep_freed_memory()
     torch.set_num_threads(1)

@@ -11,12 +11,12 @@ import torch
 
 import graphattn as ga
 from graphattn import natten
-from graphattn.bench.measure import interleaved
 from graphattn.bench.pattern_peers import peers
+from graphattn.core.graphs.graph import form_of
 from graphattn.errors import by
-from graphattn.graphs.graph import form_of
 from graphattn.natten import legacy
 from graphattn.patterns import neighbourhood
+from graphattn.support.timing import interleaved
 
 HEADS, DIM = 3, 32
 

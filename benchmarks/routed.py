@@ -21,8 +21,8 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 
 import graphattn as ga
-from graphattn.bench.measure import interleaved
 from graphattn.bench.pretrained import ViT
+from graphattn.support.timing import interleaved
 
 SHIFTS = range(56, 168)
 """In pixels. They are drawn, as a fixed shift favours a size whose patches it happens to fit."""

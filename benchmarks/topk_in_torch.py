@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 import graphattn as ga
-from graphattn.bench.measure import kept_for_backward, peak_memory
+from graphattn.support.timing import kept_for_backward, peak_memory
 
 PRESET, OPERATORS = "gha_s_7_3", ("gat", "dot", "gcn", "gin")
 ORDINARY = {"graph": "full", "op": "dot", "bias": "none"}
@@ -54,7 +54,7 @@ def seconds() -> None:
     work = forward(16)
 
     def step(recompute: bool) -> None:
-        with mock.patch("graphattn.tensors.recomputing.is_eager", return_value=recompute):
+        with mock.patch("graphattn.core.tensors.recomputing.is_eager", return_value=recompute):
             work().sum().backward()
 
     times: dict[bool, list[float]] = {True: [], False: []}

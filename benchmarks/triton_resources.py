@@ -20,14 +20,14 @@ from unittest import mock
 import torch
 
 import graphattn as ga
-from graphattn.backends import dispatch
-from graphattn.backends import triton as back_end
 from graphattn.bench.cores import GRIDS
+from graphattn.core.backends import dispatch
+from graphattn.core.backends import triton as back_end
+from graphattn.core.forms import blocks
+from graphattn.core.graphs.graph import form_of
 from graphattn.errors import by
-from graphattn.forms import blocks
-from graphattn.graphs.graph import form_of
-from graphattn.models.presets import PRESETS
 from graphattn.patterns.gallery import GALLERY
+from graphattn.vision.models.presets import PRESETS
 
 CAPABILITIES = (80, 90)
 DTYPES = ("bfloat16", "float32")

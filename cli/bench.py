@@ -13,7 +13,7 @@ from graphattn.errors import InputError, check_choice, check_probability
 
 if TYPE_CHECKING:
     from graphattn.bench.contest import Row
-    from graphattn.bench.measure import Timing
+    from graphattn.support.timing import Timing
 
 
 def command(
@@ -71,7 +71,7 @@ def command(
     import torch
 
     from graphattn.bench import contest, targets
-    from graphattn.tensors.devices import check_device_has, pick_device
+    from graphattn.core.tensors.devices import check_device_has, pick_device
 
     setup = contest.Setup(
         pick_device(device or "auto"),

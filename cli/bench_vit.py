@@ -31,7 +31,7 @@ def run(
     import torch
 
     from graphattn.bench import pretrained
-    from graphattn.tensors.devices import check_device_has, pick_device
+    from graphattn.core.tensors.devices import check_device_has, pick_device
 
     check_device_has(chosen := pick_device(device), dtype, dtype_flag="--dtype ")
     vit = pretrained.ViT(name, chosen, getattr(torch, dtype))

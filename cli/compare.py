@@ -48,10 +48,10 @@ def command(
     resume: Annotated[Path | None, Option(help="Continue this comparison.")] = None,
 ) -> None:
     """Train kinds of attention under one backbone, recipe and set of seeds, and compare them."""
-    from graphattn import compare
-    from graphattn.compare.report import FILES, table
-    from graphattn.training import Stopped
-    from graphattn.training.progress import reporter
+    from graphattn.vision import compare
+    from graphattn.vision.compare.report import FILES, table
+    from graphattn.vision.training import Stopped
+    from graphattn.vision.training.progress import reporter
 
     flags = {"model.name": model, "data": data, "epochs": epochs, "seeds": _seeds(seeds)}
     flags |= {"backend": backend, "device": device, "workers": workers}

@@ -18,8 +18,8 @@ def command() -> None:
     """Try each back end on this machine, and say why any cannot run."""
     import torch
 
-    from graphattn.backends import triton
-    from graphattn.tensors.devices import pick_device
+    from graphattn.core.backends import triton
+    from graphattn.core.tensors.devices import pick_device
 
     device = pick_device("auto")
     name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
@@ -59,7 +59,7 @@ def trial(backend: str, device: str) -> str:
         if not torch.allclose(gradients[0], gradients[1], rtol=1e-3, atol=1e-4):
             return "no: it runs, but disagrees with reference"
     if backend == "numba":
-        from graphattn.backends.numba.simd import WIDTH
+        from graphattn.core.backends.numba.simd import WIDTH
 
         return f"works on cpu (Numba {_version(backend)}, {WIDTH} floats a vector)"
     return f"works on {device}" + (f" (DGL {_version(backend)})" if backend == "dgl" else "")

@@ -30,9 +30,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure a trained model's accuracy, overall and per class."""
-    from graphattn.training import evaluate
-    from graphattn.training.progress import Lines
-    from graphattn.viz.confusion import draw_confusion
+    from graphattn.vision.training import evaluate
+    from graphattn.vision.training.progress import Lines
+    from graphattn.vision.viz.confusion import draw_confusion
 
     scores = evaluate(
         run,

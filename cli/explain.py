@@ -33,9 +33,9 @@ def command(
     if picture.exists() and image.exists() and picture.samefile(image):
         raise InputError(f"the picture would replace the image {image}; choose another --output")
 
-    from graphattn.models.store import load_classifier
-    from graphattn.viz.explanation import STRONGEST, backdrop, draw_explanation
-    from graphattn.viz.neighbours import find_neighbours
+    from graphattn.vision.models.store import load_classifier
+    from graphattn.vision.viz.explanation import STRONGEST, backdrop, draw_explanation
+    from graphattn.vision.viz.neighbours import find_neighbours
 
     classifier = load_classifier(run)
     steps = classifier.preprocessing

@@ -16,7 +16,7 @@ def command(
     ] = None,
 ) -> None:
     """Write a run's model as ONNX, after checking the file in onnxruntime."""
-    from graphattn.interop.export import export
+    from graphattn.vision.export import export
 
     tell(f"Exporting {run}")
     done = export(run, output)

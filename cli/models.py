@@ -9,8 +9,8 @@ def command(as_json: options.Json = False) -> None:
     """List the presets, with their sizes."""
     import torch
 
-    from graphattn.models import PRESETS, create_model
-    from graphattn.models.size import count_macs, count_parameters
+    from graphattn.vision.models import PRESETS, create_model
+    from graphattn.vision.models.size import count_macs, count_parameters
 
     rows = []
     for name, settings in PRESETS.items():

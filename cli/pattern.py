@@ -41,7 +41,7 @@ def command(
     from graphattn.patterns.loading import load_pattern
     from graphattn.patterns.panels import fitting_grid, kernel_panels, small_grid, tiling_panels
     from graphattn.patterns.picture import draw_pattern
-    from graphattn.viz.pattern import save_picture
+    from graphattn.vision.viz.pattern import save_picture
 
     if pattern is None:
         if grid or output or as_json:

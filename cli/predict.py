@@ -16,7 +16,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Name the class of each image."""
-    from graphattn.training import predict
+    from graphattn.vision.training import predict
 
     found, unreadable = predict(run, files, backend=backend or "auto", device=device or "auto")
     if as_json:

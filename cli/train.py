@@ -13,7 +13,7 @@ from graphattn.cli.options import Backend, Device, Workers, given_settings
 from graphattn.errors import check_choice
 
 if TYPE_CHECKING:
-    from graphattn.training import Outcome
+    from graphattn.vision.training import Outcome
 
 
 def command(
@@ -60,8 +60,8 @@ def command(
     ] = False,
 ) -> None:
     """Train an image classifier. With no options: gha_nano on a sample of Fashion-MNIST."""
-    from graphattn import training
-    from graphattn.training.api import train
+    from graphattn.vision import training
+    from graphattn.vision.training.api import train
 
     flags = {
         "recipe": recipe,

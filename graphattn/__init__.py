@@ -4,20 +4,25 @@ import importlib
 import pathlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from graphattn.backends.choices import record_paths
-    from graphattn.graphs.builders import KNN, Routed, TopK, register_builder
-    from graphattn.graphs.graph import Graph
-    from graphattn.interop.convert import convert
-    from graphattn.layers.attention import GraphAttention
-    from graphattn.models import create_model
-    from graphattn.models.store import load, save
-    from graphattn.operators import Operator, register_operator
-    from graphattn.operators.primitives import attention, edge_scores, softmax_sum, weighted_sum
-    from graphattn.tensors.caching import empty_cache
-    from graphattn.training.api import train
+from graphattn.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from graphattn.core.backends.choices import record_paths
+    from graphattn.core.graphs.builders import KNN, Routed, TopK, register_builder
+    from graphattn.core.graphs.graph import Graph
+    from graphattn.core.layers.attention import GraphAttention
+    from graphattn.core.operators import Operator, register_operator
+    from graphattn.core.operators.primitives import (
+        attention,
+        edge_scores,
+        softmax_sum,
+        weighted_sum,
+    )
+    from graphattn.core.tensors.caching import empty_cache
+    from graphattn.fronts.conversion.convert import convert
+    from graphattn.vision.models import create_model
+    from graphattn.vision.models.store import load, save
+    from graphattn.vision.training.api import train
 
 # `cli` and `patterns` are links to top-level folders, which git may have written as plain files.
 if (_link := pathlib.Path(__file__).with_name("cli")).is_file():
@@ -47,25 +52,25 @@ __all__ = [
 
 # Names load on first use, so that the command line and `graphattn.patterns` start without torch.
 _HOMES = {
-    "KNN": "graphs.builders",
-    "Graph": "graphs.graph",
-    "GraphAttention": "layers.attention",
-    "Operator": "operators",
-    "Routed": "graphs.builders",
-    "TopK": "graphs.builders",
-    "attention": "operators.primitives",
-    "convert": "interop.convert",
-    "create_model": "models",
-    "edge_scores": "operators.primitives",
-    "empty_cache": "tensors.caching",
-    "load": "models.store",
-    "record_paths": "backends.choices",
-    "register_builder": "graphs.builders",
-    "register_operator": "operators",
-    "save": "models.store",
-    "train": "training.api",
-    "softmax_sum": "operators.primitives",
-    "weighted_sum": "operators.primitives",
+    "KNN": "core.graphs.builders",
+    "Graph": "core.graphs.graph",
+    "GraphAttention": "core.layers.attention",
+    "Operator": "core.operators",
+    "Routed": "core.graphs.builders",
+    "TopK": "core.graphs.builders",
+    "attention": "core.operators.primitives",
+    "convert": "fronts.conversion.convert",
+    "create_model": "vision.models",
+    "edge_scores": "core.operators.primitives",
+    "empty_cache": "core.tensors.caching",
+    "load": "vision.models.store",
+    "record_paths": "core.backends.choices",
+    "register_builder": "core.graphs.builders",
+    "register_operator": "core.operators",
+    "save": "vision.models.store",
+    "train": "vision.training.api",
+    "softmax_sum": "core.operators.primitives",
+    "weighted_sum": "core.operators.primitives",
 }
 
 

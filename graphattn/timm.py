@@ -18,12 +18,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.interop.backbone import create_backbone
-from graphattn.models import PRESETS
-from graphattn.models.archive import is_archive
-from graphattn.models.baseline import import_timm
-from graphattn.models.settings import PATSettings
-from graphattn.models.store import ImageClassifier, load_classifier
+from graphattn.vision.backbone import create_backbone
+from graphattn.vision.models import PRESETS
+from graphattn.vision.models.archive import is_archive
+from graphattn.vision.models.baseline import import_timm
+from graphattn.vision.models.settings import PATSettings
+from graphattn.vision.models.store import ImageClassifier, load_classifier
 
 __all__: list[str] = []  # timm adds the presets' names
 

@@ -108,8 +108,8 @@ def _timings(machine: Machine) -> list[Step]:
 def first_use(machine: Machine, folder: Path) -> Result:
     """What `graphattn doctor` tries, without its wait for the CPU's kernels."""
     import graphattn as ga
-    from graphattn.backends import triton
     from graphattn.cli.doctor import trial
+    from graphattn.core.backends import triton
 
     said = []
     if machine.backend == "triton" and not machine.rehearsal:
@@ -204,7 +204,7 @@ def dinov2(machine: Machine, folder: Path) -> Result:
     import transformers
     from PIL import Image
 
-    from graphattn.graphs.builders.routed import exact_count
+    from graphattn.core.graphs.builders.routed import exact_count
 
     side, heads, layers, rounds = (6, 1, 1, 1) if machine.rehearsal else (148, 6, 12, 9)
     config = transformers.Dinov2Config(

@@ -9,7 +9,7 @@ import pytest
 from gpu_steps import Machine, Result
 
 import graphattn as ga
-from graphattn.backends.dispatch import BACKENDS
+from graphattn.core.backends.dispatch import BACKENDS
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/backends"
 REHEARSED = 6

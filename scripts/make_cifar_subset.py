@@ -9,7 +9,7 @@ import sys
 
 import numpy as np
 
-from graphattn.data import open_dataset
+from graphattn.vision.data import open_dataset
 
 EACH_CLASS = {"train": 1000, "test": 300}
 

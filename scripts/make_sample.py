@@ -6,8 +6,8 @@ python scripts/make_sample.py
 
 import numpy as np
 
-from graphattn.data import open_dataset
-from graphattn.data.sources import SAMPLE_FILE
+from graphattn.vision.data import open_dataset
+from graphattn.vision.data.sources import SAMPLE_FILE
 
 PER_CLASS = {"train": 600, "test": 100}
 

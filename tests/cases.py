@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphattn.backends import dispatch
-from graphattn.backends.call import Call, Dot
-from graphattn.backends.dgl_import import dgl_problem
-from graphattn.graphs.graph import Graph, form_of
+from graphattn.core.backends import dispatch
+from graphattn.core.backends.call import Call, Dot
+from graphattn.core.backends.dgl_import import dgl_problem
+from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.patterns import Kernel, Pattern, Shape
 from graphattn.patterns.lattice import period
 

@@ -5,7 +5,7 @@ import signal
 import numpy as np
 from PIL import Image
 
-from graphattn.training import Reporter, load_config
+from graphattn.vision.training import Reporter, load_config
 
 CLASSES = ("dark", "light", "stripes")
 

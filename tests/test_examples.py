@@ -19,8 +19,8 @@ from samples import write_npz
 import graphattn as ga
 import graphattn.patterns
 from graphattn.cli.app import build_app
-from graphattn.graphs.builders import BUILDERS
-from graphattn.operators import OPERATORS
+from graphattn.core.graphs.builders import BUILDERS
+from graphattn.core.operators import OPERATORS
 from graphattn.patterns import octagon
 from graphattn.patterns.loading import load_pattern
 

@@ -91,7 +91,8 @@ def test_skips(device):
     pytest.skip("no kernel")
 
 def test_falls_back(device):
-    warnings.warn_explicit("it differs", RuntimeWarning, "", 0, "graphattn.backends.triton.check")
+    module = "graphattn.core.backends.triton.check"
+    warnings.warn_explicit("it differs", RuntimeWarning, "", 0, module)
 """
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from graphattn.backends.choices import record_paths
-from graphattn.bench.measure import Timing, Work, interleaved, kept_for_backward, peak_memory
+from graphattn.core.backends.choices import record_paths
 from graphattn.errors import by
 from graphattn.patterns.limits import check_grid, check_limit
+from graphattn.support.timing import Timing, Work, interleaved, kept_for_backward, peak_memory
 
 OURS = "graphattn"
 

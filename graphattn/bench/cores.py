@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.backends.call import NEGATIVE_SLOPE
 from graphattn.bench import edge_peers, pattern_peers
 from graphattn.bench.contest import OURS, Contest, Contestant, Setup, describe
+from graphattn.core.backends.call import NEGATIVE_SLOPE
+from graphattn.core.forms.picking import picks
+from graphattn.core.forms.ranked import MIN_WEIGHT
+from graphattn.core.graphs import scope
+from graphattn.core.graphs.builders import TopK
+from graphattn.core.graphs.given import pattern_form
+from graphattn.core.graphs.graph import Graph
+from graphattn.core.operators.gcn import GCN
+from graphattn.core.operators.primitives import attention, softmax_sum, weighted_sum
 from graphattn.errors import InputError, check_choice
-from graphattn.forms.picking import picks
-from graphattn.forms.ranked import MIN_WEIGHT
-from graphattn.graphs import scope
-from graphattn.graphs.builders import TopK
-from graphattn.graphs.given import pattern_form
-from graphattn.graphs.graph import Graph
-from graphattn.operators.gcn import GCN
-from graphattn.operators.primitives import attention, softmax_sum, weighted_sum
 from graphattn.patterns import Pattern
 
 GRIDS = {1: (3136,), 2: (56, 56), 3: (4, 28, 28)}

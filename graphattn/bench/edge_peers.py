@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.backends.call import NEGATIVE_SLOPE
-from graphattn.backends.dgl_import import import_dgl
+from graphattn.core.backends.call import NEGATIVE_SLOPE
+from graphattn.core.backends.dgl_import import import_dgl
 
 Run = Callable[[str, Sequence[Tensor], float], Tensor]
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from graphattn.bench.contest import OURS, Contest, Contestant, Setup, describe
 from graphattn.bench.cores import GRIDS, TOPK_SHARE, TOPK_TOLERANCE
+from graphattn.core.graphs.builders import KNN, GraphLike, Routed, TopK
+from graphattn.core.layers.attention import GraphAttention
+from graphattn.core.layers.linear import PREFER_ONEDNN, quickly
 from graphattn.errors import InputError, by
-from graphattn.graphs.builders import KNN, GraphLike, Routed, TopK
-from graphattn.layers.attention import GraphAttention
-from graphattn.layers.linear import PREFER_ONEDNN, quickly
-from graphattn.models import PRESETS, create_model
-from graphattn.models.settings import GHASettings
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import load_pattern
+from graphattn.vision.models import PRESETS, create_model
+from graphattn.vision.models.settings import GHASettings
 
 _SWINS = {"pat_s": "swin_small_patch4_window7_224", "pat_b": "swin_base_patch4_window7_224"}
 

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from graphattn.forms import tables
-from graphattn.forms.tiles import Tiles
+from graphattn.core.forms import tables
+from graphattn.core.forms.tiles import Tiles
 from graphattn.patterns import Pattern, Shape, neighbourhood
 from graphattn.patterns.shape import coordinates
 from graphattn.patterns.tiling import sensor_steps

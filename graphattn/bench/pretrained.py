@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphattn.bench.measure import Timing, summary, wait_for
+from graphattn.core.graphs.builders.routed import Routed, exact_count
+from graphattn.core.layers.linear import quickly
 from graphattn.errors import InputError, by
-from graphattn.graphs.builders.routed import Routed, exact_count
-from graphattn.images.preprocessing import Preprocessing
-from graphattn.interop.convert import convert, patch_projection
-from graphattn.layers.linear import quickly
-from graphattn.models import baseline, huggingface
+from graphattn.fronts.conversion.convert import convert, patch_projection
+from graphattn.support.timing import Timing, summary, wait_for
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.models import baseline, huggingface
 
 LEAST_ROUNDS = 3
 

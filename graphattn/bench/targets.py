@@ -7,8 +7,8 @@ import torch
 from graphattn.bench import cores, edge_lists, modules
 from graphattn.bench.contest import Contest, Setup
 from graphattn.errors import InputError, by
-from graphattn.models import PRESETS, preset_name
 from graphattn.patterns.loading import load_pattern
+from graphattn.vision.models import PRESETS, preset_name
 
 
 def contest_for(target: str, setup: Setup) -> Contest:

@@ -1,7 +1,7 @@
 """Neighbourhood attention under the names of NATTEN 0.21. Older ones are in `legacy`."""
 
-from graphattn.natten.functional import na1d, na2d, na3d
-from graphattn.natten.modules import (
+from graphattn.fronts.natten.functional import na1d, na2d, na3d
+from graphattn.fronts.natten.modules import (
     NeighborhoodAttention1D,
     NeighborhoodAttention2D,
     NeighborhoodAttention3D,

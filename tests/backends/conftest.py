@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from graphattn.backends import fused, triton
+from graphattn.core.backends import fused, triton
 
 SHARED_MEMORY = 99 * 1024  # the least that a block gets on any GPU from sm_80 on
 

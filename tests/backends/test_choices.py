@@ -1,7 +1,7 @@
 import torch
 
 import graphattn as ga
-from graphattn.backends import dispatch
+from graphattn.core.backends import dispatch
 
 
 def test_a_user_can_ask_which_path_and_why_not_a_faster_one():

@@ -15,8 +15,8 @@ from cases import (
 )
 
 import graphattn as ga
-from graphattn.backends.dispatch import BACKENDS
-from graphattn.graphs.graph import form_of
+from graphattn.core.backends.dispatch import BACKENDS
+from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 from graphattn.patterns.gallery import GALLERY
 

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphattn as ga
-from graphattn.backends import dgl, dispatch
-from graphattn.models.presets import PRESETS
+from graphattn.core.backends import dgl, dispatch
 from graphattn.patterns import Pattern
+from graphattn.vision.models.presets import PRESETS
 
 GRAPHS = {
     "octagon": lambda: "octagon",

@@ -7,7 +7,7 @@ import torch
 from cases import assert_agrees, results, scattered, skip_unless_available
 
 import graphattn as ga
-from graphattn.bench.measure import kept_for_backward
+from graphattn.support.timing import kept_for_backward
 
 SENSORS, UPDATES = 53, 37
 

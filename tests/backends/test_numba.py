@@ -15,12 +15,12 @@ from cases import assert_agrees, random_pattern, results, skip_unless_available
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 import graphattn as ga
-from graphattn.backends.kernel import Kernel
-from graphattn.forms.chosen import Chosen, hearing_all
-from graphattn.forms.tables import Group
-from graphattn.graphs import scope
-from graphattn.graphs.graph import form_of
-from graphattn.operators import OPERATORS
+from graphattn.core.backends.kernel import Kernel
+from graphattn.core.forms.chosen import Chosen, hearing_all
+from graphattn.core.forms.tables import Group
+from graphattn.core.graphs import scope
+from graphattn.core.graphs.graph import form_of
+from graphattn.core.operators import OPERATORS
 
 
 @pytest.fixture(autouse=True)
@@ -289,7 +289,7 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
 
 @pytest.mark.parametrize("width", [4, 8, 16])
 def test_other_vector_widths(width):
-    from graphattn.backends.numba.simd import WIDTH
+    from graphattn.core.backends.numba.simd import WIDTH
 
     if width == WIDTH:
         pytest.skip("the rest of the suite runs at this width")
@@ -301,7 +301,7 @@ def test_other_vector_widths(width):
 
 SMALL_KERNEL = """
 from numba import types
-from graphattn.backends.numba.compiling import c_function
+from graphattn.core.backends.numba.compiling import c_function
 
 def double(numbers):
     numbers[0] *= 2
@@ -358,7 +358,7 @@ with ThreadPoolExecutor(2) as pool:
 
 
 def test_memory_is_reused_only_after_every_view_of_a_result_is_gone():
-    from graphattn.backends.numba import pool
+    from graphattn.core.backends.numba import pool
 
     graph = ga.Graph.from_pattern("window(4)", (64, 68))
     x = torch.randn(1, 2, graph.nodes, 32)
@@ -374,7 +374,7 @@ def test_memory_is_reused_only_after_every_view_of_a_result_is_gone():
 
 
 def test_idle_memory_is_bounded(monkeypatch):
-    from graphattn.backends.numba import pool
+    from graphattn.core.backends.numba import pool
 
     monkeypatch.setattr(pool, "MOST_IDLE_BYTES", 3 * pool.LEAST_BYTES)
     held = [pool.new_features(torch.empty(1, 1, 2**14, 16)) for _ in range(5)]

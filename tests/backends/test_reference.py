@@ -7,9 +7,9 @@ import torch
 from cases import needs_dgl
 
 import graphattn as ga
-from graphattn.backends.dgl_import import import_dgl
-from graphattn.graphs import scope
-from graphattn.operators import OPERATORS
+from graphattn.core.backends.dgl_import import import_dgl
+from graphattn.core.graphs import scope
+from graphattn.core.operators import OPERATORS
 from graphattn.patterns import Pattern
 
 LN2, LN3 = math.log(2), math.log(3)

@@ -12,11 +12,11 @@ import torch
 from cases import results, skip_unless_available
 
 import graphattn as ga
-from graphattn.backends.dispatch import BACKENDS
-from graphattn.graphs import scope
-from graphattn.graphs.builders import as_builder
-from graphattn.graphs.builders.heads import Heads, Tokens, build
-from graphattn.graphs.graph import form_of
+from graphattn.core.backends.dispatch import BACKENDS
+from graphattn.core.graphs import scope
+from graphattn.core.graphs.builders import as_builder
+from graphattn.core.graphs.builders.heads import Heads, Tokens, build
+from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 
 BATCH, HEADS, GRID, OTHER_GRID = 2, 4, (5, 7), (3, 9)

@@ -5,8 +5,8 @@ import torch
 from cases import assert_agrees, ranked_apart, results
 
 import graphattn as ga
-from graphattn.graphs import scope
-from graphattn.tensors import recomputing
+from graphattn.core.graphs import scope
+from graphattn.core.tensors import recomputing
 
 GRID, NODES = (5, 7), 35
 

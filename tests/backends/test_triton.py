@@ -5,7 +5,7 @@ import torch
 from cases import assert_agrees, results, scattered, skip_unless_available
 
 import graphattn as ga
-from graphattn.graphs.graph import form_of
+from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 
 
@@ -54,7 +54,7 @@ def test_a_head_of_several_chunks(device):
 
 
 def test_a_hub_is_shared_among_programs(device, monkeypatch):
-    from graphattn.backends.triton import tiles
+    from graphattn.core.backends.triton import tiles
 
     graph, walks, sums = star(300), [], tiles._Pass.sums
     monkeypatch.setattr(
@@ -143,7 +143,7 @@ def test_compiles_without_a_graph_break(device, graph, op):
 
 @pytest.mark.parametrize("use", ["dot", "additive", "sum", "scores"])
 def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
-    from graphattn.backends.triton import tile_paths
+    from graphattn.core.backends.triton import tile_paths
 
     graph, given = ga.Graph.full(5), []
     q, k, v = (scattered(1, heads, 5, 16, layout=heads + 1, device=device) for heads in (2, 1, 1))
@@ -190,7 +190,7 @@ def test_results_repeat_and_deterministic_algorithms_take_them(device):
 
 
 def test_float32_follows_torchs_tf32_setting():
-    from graphattn.backends.triton import launch
+    from graphattn.core.backends.triton import launch
 
     before = torch.get_float32_matmul_precision()
     try:

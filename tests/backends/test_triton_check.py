@@ -11,12 +11,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphattn as ga
-from graphattn.backends import dispatch, fused, triton
-from graphattn.backends.call import Additive, Dot
-from graphattn.backends.triton import cases, check
-from graphattn.backends.triton.tile_cases import TileCase
-from graphattn.backends.triton.topk_cases import TopKCase
-from graphattn.graphs.graph import form_of
+from graphattn.core.backends import dispatch, fused, triton
+from graphattn.core.backends.call import Additive, Dot
+from graphattn.core.backends.triton import cases, check
+from graphattn.core.backends.triton.tile_cases import TileCase
+from graphattn.core.backends.triton.topk_cases import TopKCase
+from graphattn.core.graphs.graph import form_of
 
 pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.skipif(bool(fused.torch_problem()), reason=str(fused.torch_problem()))

@@ -7,12 +7,12 @@ import torch
 from cases import skip_unless_available
 
 import graphattn as ga
-from graphattn.backends import numba, triton
-from graphattn.backends.routed import Question
-from graphattn.backends.torch import routing
-from graphattn.backends.triton import check
-from graphattn.backends.triton.routing_cases import RoutingCase
-from graphattn.forms.routed import tiles_of
+from graphattn.core.backends import numba, triton
+from graphattn.core.backends.routed import Question
+from graphattn.core.backends.torch import routing
+from graphattn.core.backends.triton import check
+from graphattn.core.backends.triton.routing_cases import RoutingCase
+from graphattn.core.forms.routed import tiles_of
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_it_passes_its_first_use_check(device):
 @pytest.mark.parametrize("compiling", [False, True])
 def test_a_layer_on_a_gpu_chooses_by_the_kernels(device, compiling, monkeypatch, recent_compiler):
     skip_unless_available("triton", device)
-    from graphattn.backends.triton import routing as fused_routing
+    from graphattn.core.backends.triton import routing as fused_routing
 
     layer = ga.GraphAttention(16, 1, ga.Routed(6), backend="torch").to(device)
     x = torch.randn(1, 5, 7, 16, device=device)

@@ -5,9 +5,9 @@ import torch
 from cases import assert_agrees, call_of, ranked_apart, results, scattered, skip_unless_available
 
 import graphattn as ga
-from graphattn.backends.call import Additive, Own
-from graphattn.backends.triton import cases, check
-from graphattn.forms.ranked import MAX_NODES
+from graphattn.core.backends.call import Additive, Own
+from graphattn.core.backends.triton import cases, check
+from graphattn.core.forms.ranked import MAX_NODES
 
 pytest.importorskip("triton", minversion="3.6")
 
@@ -49,7 +49,7 @@ def test_several_chunks_of_a_head_and_several_programs(device, sizes):
 
 
 def test_the_blocks_that_a_gpu_takes(device, monkeypatch):
-    from graphattn.backends.triton import topk
+    from graphattn.core.backends.triton import topk
 
     monkeypatch.setattr(topk, "ON_A_GPU", True)
     assert_agrees(*gat_case(33, device), "triton", tolerance=1e-4)
@@ -69,7 +69,7 @@ def test_two_node_sets_of_which_one_has_more_blocks(device, updates, sensors):
 
 
 def test_more_planes_than_the_scratch_holds_and_a_sample_of_padding(device, monkeypatch):
-    from graphattn.backends.triton import topk
+    from graphattn.core.backends.triton import topk
 
     monkeypatch.setattr(topk, "SCRATCH_PAIRS", 4 * 32 * 32)
     mask = torch.arange(12, device=device) < torch.tensor([[0], [12], [6]], device=device)
@@ -107,7 +107,7 @@ def test_the_backward_pass_takes_the_choice_that_forward_made(device):
 
 
 def test_under_auto_a_binary_graph_has_degrees_with_no_gradient(device):
-    from graphattn.backends.triton.topk_paths import PATHS
+    from graphattn.core.backends.triton.topk_paths import PATHS
 
     q, k = ranked_apart(1, 1, 6, 16, device=device)
     call = call_of(ga.TopK(2, weights="binary")(q, k), q[..., :0].detach(), Own())
@@ -125,7 +125,7 @@ def test_compiles_without_a_graph_break(device):
 
 
 def test_the_operator_describes_itself_truly(device, monkeypatch):
-    from graphattn.backends.triton import topk_paths
+    from graphattn.core.backends.triton import topk_paths
 
     given = []
     monkeypatch.setattr(topk_paths, "SOFTMAX", lambda inputs, call: given.append(inputs) or call.v)
@@ -143,7 +143,7 @@ def test_the_operator_describes_itself_truly(device, monkeypatch):
 
 @pytest.mark.parametrize("score", ["dot", "own", "degrees"])
 def test_the_first_use_check_passes_for_the_other_scores(device, score, monkeypatch):
-    from graphattn.backends.triton.topk_cases import TopKCase
+    from graphattn.core.backends.triton.topk_cases import TopKCase
 
     if device.type == "cpu":
         monkeypatch.setattr(cases, "BATCH", 1)
@@ -153,7 +153,7 @@ def test_the_first_use_check_passes_for_the_other_scores(device, score, monkeypa
 
 
 def test_one_first_use_check_serves_every_length_and_option():
-    from graphattn.backends.triton.topk_cases import TopKCase
+    from graphattn.core.backends.triton.topk_cases import TopKCase
 
     def fields(nodes, **options):
         x = torch.zeros(1, 1, nodes, 16)
@@ -165,7 +165,7 @@ def test_one_first_use_check_serves_every_length_and_option():
 
 @pytest.mark.parametrize("op", ["dot", "gcn"])
 def test_within_a_pattern_it_checks_the_kernels_that_it_runs(op, monkeypatch):
-    from graphattn.backends.triton import tile_cases, tile_paths
+    from graphattn.core.backends.triton import tile_cases, tile_paths
 
     checked, run, noted = set(), set(), tile_cases.TileCase.fields_like
     skip_unless_available("triton")

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.backends import dispatch, fused, routed, triton
-from graphattn.backends.triton import check
-from graphattn.backends.triton.tile_cases import TileCase
-from graphattn.forms import blocks
+from graphattn.core.backends import dispatch, fused, routed, triton
+from graphattn.core.backends.triton import check
+from graphattn.core.backends.triton.tile_cases import TileCase
+from graphattn.core.forms import blocks
 from graphattn.patterns.gallery import GALLERY
 
 pytest.importorskip("triton", minversion="3.6")
@@ -25,7 +25,7 @@ def variants(monkeypatch):
     from triton._C.libtriton import native_specialize_impl as specialise
     from triton.backends.compiler import BaseBackend
 
-    from graphattn.backends.triton import tiles
+    from graphattn.core.backends.triton import tiles
 
     def note(kernel, grid, device, *args, **options):
         kinds = specialise(BaseBackend, args[:-1], False, True, True)

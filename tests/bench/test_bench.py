@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from graphattn.bench import contest, edge_lists, measure, targets
+from graphattn.bench import contest, edge_lists, targets
 from graphattn.cli import main
 from graphattn.patterns.gallery import GALLERY
+from graphattn.support import timing as measure
 
 CPU = torch.device("cpu")
 

@@ -9,11 +9,11 @@ from samples import CLASSES, write_picture
 
 import graphattn as ga
 from graphattn.cli import main
-from graphattn.images.preprocessing import Preprocessing
-from graphattn.models.store import ImageClassifier
-from graphattn.viz import neighbours
-from graphattn.viz.explanation import _close_up, backdrop
-from graphattn.viz.neighbours import find_neighbours
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.viz import neighbours
+from graphattn.vision.viz.explanation import _close_up, backdrop
+from graphattn.vision.viz.neighbours import find_neighbours
 
 SIZE = (20, 28)
 STEPS = Preprocessing(SIZE, (0.5,) * 3, (0.25,) * 3)

@@ -12,7 +12,7 @@ from PIL import Image
 from samples import write_folders, write_picture
 
 from graphattn.cli import main
-from graphattn.viz.confusion import MOST_CLASSES, draw_confusion, most_confused
+from graphattn.vision.viz.confusion import MOST_CLASSES, draw_confusion, most_confused
 
 NAMES = ("$x^{ [bold]", "café 猫", "red\x1b[31m")
 

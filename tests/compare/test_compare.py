@@ -14,9 +14,9 @@ from PIL import Image
 from samples import results, write_npz
 
 from graphattn.cli import main
-from graphattn.compare import compare, load_comparison, resume, trials
 from graphattn.errors import InputError
-from graphattn.training import Reporter, Stopped, load_config, train
+from graphattn.vision.compare import compare, load_comparison, resume, trials
+from graphattn.vision.training import Reporter, Stopped, load_config, train
 
 VARIANTS = ["default", "full"]
 
@@ -31,8 +31,8 @@ def shared(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def _brief():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("graphattn.viz.curves.draw_curves", lambda *args: None)
-        patch.setattr("graphattn.compare.costs.SECONDS_A_VARIANT", 0)
+        patch.setattr("graphattn.vision.viz.curves.draw_curves", lambda *args: None)
+        patch.setattr("graphattn.vision.compare.costs.SECONDS_A_VARIANT", 0)
         yield
 
 

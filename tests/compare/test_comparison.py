@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 from samples import write_npz
 
-from graphattn.compare import load_comparison
-from graphattn.compare.plan import make_plan
 from graphattn.errors import InputError
+from graphattn.vision.compare import load_comparison
+from graphattn.vision.compare.plan import make_plan
 
 EVIDENCE = Path(__file__).parents[2] / "benchmarks" / "evidence"
 FILE = """seeds = [3, 5]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from graphattn.compare import Row, Summary
-from graphattn.compare.report import write_reports
-from graphattn.compare.summary import judge
+from graphattn.vision.compare import Row, Summary
+from graphattn.vision.compare.report import write_reports
+from graphattn.vision.compare.summary import judge
 
 
 def judged(*table, names=None):

@@ -5,19 +5,19 @@ import shutil
 import pytest
 from samples import small_config, write_folders, write_picture
 
-from graphattn.compare import compare, load_comparison, resume
-from graphattn.compare.folder import ComparisonFolder
 from graphattn.errors import InputError
-from graphattn.training import train
-from graphattn.training.provenance import Provenance
+from graphattn.vision.compare import compare, load_comparison, resume
+from graphattn.vision.compare.folder import ComparisonFolder
+from graphattn.vision.training import train
+from graphattn.vision.training.provenance import Provenance
 
 SMALL = {"epochs": 1, "model.depth": 1, "model.width": 16, "backend": "torch"}
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("graphattn.viz.curves.draw_curves", lambda *args: None)
-    monkeypatch.setattr("graphattn.compare.running.write_reports", lambda summary: None)
+    monkeypatch.setattr("graphattn.vision.viz.curves.draw_curves", lambda *args: None)
+    monkeypatch.setattr("graphattn.vision.compare.running.write_reports", lambda summary: None)
     photos = write_folders(tmp_path / "photos")
     return train(small_config(photos, **SMALL), tmp_path / "run").folder
 

@@ -9,8 +9,8 @@ import pytest
 from samples import CLASSES, write_folders
 from torchvision import datasets
 
-from graphattn.data import named, open_dataset
 from graphattn.errors import InputError
+from graphattn.vision.data import named, open_dataset
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 9, 3), dtype=np.uint8)
 LABELS = np.array([1, 0, 1, 0])

@@ -5,10 +5,10 @@ import pytest
 import torch
 from samples import picture
 
-from graphattn.data.augment import Augment, Augmenter, ImageByImage, shift_and_flip
-from graphattn.data.collection import ArrayImages
-from graphattn.data.loading import Batches, Job
-from graphattn.images.preprocessing import Preprocessing
+from graphattn.vision.data.augment import Augment, Augmenter, ImageByImage, shift_and_flip
+from graphattn.vision.data.collection import ArrayImages
+from graphattn.vision.data.loading import Batches, Job
+from graphattn.vision.images.preprocessing import Preprocessing
 
 ROWS = np.arange(12)
 EACH = {

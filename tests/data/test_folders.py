@@ -5,12 +5,12 @@ import pytest
 from PIL import Image
 from samples import CLASSES, write_folders, write_picture
 
-from graphattn.data import open_dataset
-from graphattn.data.dataset import draw
-from graphattn.data.survey import refuse_many, survey
 from graphattn.errors import InputError
-from graphattn.training import load_config
-from graphattn.training.task import open_task
+from graphattn.vision.data import open_dataset
+from graphattn.vision.data.dataset import draw
+from graphattn.vision.data.survey import refuse_many, survey
+from graphattn.vision.training import load_config
+from graphattn.vision.training.task import open_task
 
 
 def task(data, **settings):

@@ -7,10 +7,10 @@ import torch
 from PIL import Image, ImageFile, features
 from samples import picture
 
-from graphattn.data.collection import ArrayImages, FileImages, pack_paths
-from graphattn.data.loading import Batches, Job
-from graphattn.images.preprocessing import Preprocessing
-from graphattn.images.reading import UnreadableImage, read_image
+from graphattn.vision.data.collection import ArrayImages, FileImages, pack_paths
+from graphattn.vision.data.loading import Batches, Job
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.reading import UnreadableImage, read_image
 
 
 def png(path, width, height, depth, colour_type, rows=b"", transparent=None):

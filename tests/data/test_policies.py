@@ -8,7 +8,7 @@ from PIL import Image
 from torch.nn import functional as F
 from torchvision.transforms.v2 import functional as TF
 
-from graphattn.data import policies
+from graphattn.vision.data import policies
 
 HEIGHT, WIDTH, FILL = 24, 32, [120, 110, 100]
 

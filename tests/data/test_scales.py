@@ -8,10 +8,10 @@ from PIL import Image
 from samples import small_config
 
 import graphattn as ga
-from graphattn.data import open_dataset
-from graphattn.images.reading import UnreadableImage, read_image
-from graphattn.images.scale import FULL_RANGE, Scale, Scales
-from graphattn.training import evaluate, train
+from graphattn.vision.data import open_dataset
+from graphattn.vision.images.reading import UnreadableImage, read_image
+from graphattn.vision.images.scale import FULL_RANGE, Scale, Scales
+from graphattn.vision.training import evaluate, train
 
 # Bright values, then a dark image's, and the scale that they share.
 CASES = [

@@ -1,8 +1,8 @@
 import pytest
 from samples import write_picture
 
-from graphattn.data import open_dataset
 from graphattn.errors import InputError
+from graphattn.vision.data import open_dataset
 
 CLEAN = "path,label\nimg/a 1.png,chat é\nimg/b.JPG,dog\n"
 

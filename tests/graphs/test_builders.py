@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import graphattn as ga
-from graphattn.tensors.resampling import resample_pairs
+from graphattn.core.tensors.resampling import resample_pairs
 
 RAW = {"symmetrize": "none", "self_loops": False}
 

@@ -4,8 +4,8 @@ import torch
 from cases import largest_tensor, needs_dgl
 
 import graphattn as ga
-from graphattn.forms import tables
-from graphattn.tensors import caching
+from graphattn.core.forms import tables
+from graphattn.core.tensors import caching
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ from cases import assert_agrees, largest_tensor, skip_unless_available
 from torch.testing import assert_close
 
 import graphattn as ga
-from graphattn.backends import numba
-from graphattn.backends.routed import Question
-from graphattn.backends.torch import routing
-from graphattn.forms.routed import tiles_of
-from graphattn.graphs.builders.routed import exact_count
-from graphattn.graphs.graph import form_of
+from graphattn.core.backends import numba
+from graphattn.core.backends.routed import Question
+from graphattn.core.backends.torch import routing
+from graphattn.core.forms.routed import tiles_of
+from graphattn.core.graphs.builders.routed import exact_count
+from graphattn.core.graphs.graph import form_of
 
 GRIDS = [((150,), 0), ((11, 19), 2), ((2, 5, 13), 1)]
 

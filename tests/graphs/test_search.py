@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.bench.measure import peak_memory
-from graphattn.forms import search
-from graphattn.forms.picking import picks
+from graphattn.core.forms import search
+from graphattn.core.forms.picking import picks
+from graphattn.support.timing import peak_memory
 
 
 def by_sorting(settings, updates, sensors, real):

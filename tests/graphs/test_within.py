@@ -8,8 +8,8 @@ import torch
 from cases import assert_agrees, random_pattern, ranked_apart, results, skip_unless_available
 
 import graphattn as ga
-from graphattn.bench.measure import peak_memory
 from graphattn.errors import InputError
+from graphattn.support.timing import peak_memory
 
 
 @pytest.mark.parametrize("backend", ["torch", "dgl", "numba"])

@@ -9,10 +9,10 @@ import torch
 import graphattn as ga
 from graphattn.cli import main
 from graphattn.errors import InputError
-from graphattn.images.preprocessing import Preprocessing
-from graphattn.interop.export import export
-from graphattn.models.store import ImageClassifier
 from graphattn.patterns import Pattern
+from graphattn.vision.export import export
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.models.store import ImageClassifier
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="export needs torch 2.7")
 

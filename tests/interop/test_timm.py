@@ -9,8 +9,8 @@ from timm.optim import param_groups_layer_decay
 import graphattn as ga
 import graphattn.timm
 from graphattn.errors import InputError
-from graphattn.models import PRESETS
-from graphattn.training import train
+from graphattn.vision.models import PRESETS
+from graphattn.vision.training import train
 
 FAMILIES = ["gha_nano", "pat_nano"]
 

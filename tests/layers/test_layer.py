@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.graphs.graph import form_of
-from graphattn.layers import linear
+from graphattn.core.graphs.graph import form_of
+from graphattn.core.layers import linear
 from graphattn.patterns import (
     Kernel,
     Pattern,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.backends import dispatch
+from graphattn.core.backends import dispatch
 
 GRAPH = ga.Graph.from_pattern("octagon", (5, 9))
 X = torch.zeros(2, 3, 45, 8)

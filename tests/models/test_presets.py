@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import graphattn as ga
-from graphattn.models import PRESETS
-from graphattn.models.size import count_macs, count_parameters
 from graphattn.patterns import cross
+from graphattn.vision.models import PRESETS
+from graphattn.vision.models.size import count_macs, count_parameters
 
 NANOS = ["gha_nano", "pat_nano"]
 

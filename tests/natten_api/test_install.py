@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from natten_api import oracle
 
-from graphattn.data.sources import SAMPLE_FILE
 from graphattn.natten import legacy
+from graphattn.vision.data.sources import SAMPLE_FILE
 
 DINAT = "transformers.models.dinat.modeling_dinat"
 

@@ -11,7 +11,7 @@ from graphattn.patterns import Kernel, Pattern, Shape, causal, cross, octagon, v
 from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.panels import MARK_COLOURS, kernel_panels, small_grid, tiling_panels
 from graphattn.patterns.picture import draw_pattern
-from graphattn.viz.pattern import save_picture
+from graphattn.vision.viz.pattern import save_picture
 
 
 def art(panel):

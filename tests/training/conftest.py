@@ -1,7 +1,7 @@
 import pytest
 from samples import small_config, write_npz
 
-from graphattn.training import train
+from graphattn.vision.training import train
 
 
 @pytest.fixture(scope="session")
@@ -19,4 +19,4 @@ def trained(data, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_curves(monkeypatch):
     """Drawing takes longer than these trainings do. The command line's tests cover it."""
-    monkeypatch.setattr("graphattn.viz.curves.draw_curves", lambda *args: None)
+    monkeypatch.setattr("graphattn.vision.viz.curves.draw_curves", lambda *args: None)

@@ -14,11 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import graphattn as ga
-from graphattn.data.torch_datasets import read_torch_datasets
 from graphattn.errors import InputError
-from graphattn.models.store import save
-from graphattn.training import Reporter, Stopped, evaluate, predict
-from graphattn.training.api import train
+from graphattn.vision.data.torch_datasets import read_torch_datasets
+from graphattn.vision.models.store import save
+from graphattn.vision.training import Reporter, Stopped, evaluate, predict
+from graphattn.vision.training.api import train
 
 QUICK = {"epochs": 2, "batch_size": 8, "device": "cpu", "reporter": Reporter()}
 MEAN, STD = torch.tensor([[0.5, 0.4, 0.3], [0.2, 0.25, 0.3]]).view(2, 3, 1, 1)
@@ -169,7 +169,7 @@ def test_a_known_module_makes_a_run_that_stands_alone(data, tmp_path, make):
 
 def test_a_notebook_shows_progress_in_place(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
-    monkeypatch.setattr("graphattn.training.progress.SECONDS_BETWEEN_UPDATES", 0)
+    monkeypatch.setattr("graphattn.vision.training.progress.SECONDS_BETWEEN_UPDATES", 0)
     train(net(), data, tmp_path, epochs=1, batch_size=8)
     shown, errors = capsys.readouterr()
     assert (shown.count("\r"), errors) == (3, "")

@@ -10,14 +10,14 @@ import pytest
 import torch
 from samples import results, small_config, write_npz
 
-from graphattn.models.store import load
-from graphattn.training import train
+from graphattn.vision.models.store import load
+from graphattn.vision.training import train
 
 # Only the second process is signalled. All must stop at the same step, and go on from it.
 STOP_AND_RESUME = """
 import signal, sys
 import torch.distributed as dist
-from graphattn.training import Stopped, learner, load_config, resume, train
+from graphattn.vision.training import Stopped, learner, load_config, resume, train
 
 dist.init_process_group("gloo")
 update = learner.Learner.update

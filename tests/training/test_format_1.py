@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import graphattn as ga
-from graphattn import compare
-from graphattn.training import resume
+from graphattn.vision import compare
+from graphattn.vision.training import resume
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

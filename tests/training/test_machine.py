@@ -10,11 +10,11 @@ from torch.torch_version import TorchVersion
 
 from graphattn.errors import InputError
 from graphattn.support import files
-from graphattn.training import Stopped, loop, resume, train
-from graphattn.training.learner import Learner
-from graphattn.training.machine import check_machine, device_for
-from graphattn.training.run_folder import RunFolder
-from graphattn.training.world import World
+from graphattn.vision.training import Stopped, loop, resume, train
+from graphattn.vision.training.learner import Learner
+from graphattn.vision.training.machine import check_machine, device_for
+from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.world import World
 
 
 class Heard(Notes):
@@ -169,7 +169,8 @@ def test_a_viewer_does_not_stop_the_training(data, trained, tmp_path, monkeypatc
     heard = Heard()
     monkeypatch.setattr(files, "PATIENCE", ())
     monkeypatch.setattr(
-        "graphattn.viz.curves.draw_curves", lambda *args: files.write_atomically(args[-1], b"")
+        "graphattn.vision.viz.curves.draw_curves",
+        lambda *args: files.write_atomically(args[-1], b""),
     )
     hold_open(monkeypatch, "metrics.jsonl", 2)
     hold_open(monkeypatch, "curves.png", 100)

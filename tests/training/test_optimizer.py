@@ -6,11 +6,11 @@ from samples import small_config
 from torch import nn
 
 import graphattn as ga
-from graphattn.models.parts import hidden_matrices
-from graphattn.training import Config, load_config
-from graphattn.training.config_files import RECIPES
-from graphattn.training.muon import Muon, orthogonalise
-from graphattn.training.optimizer import learning_rate, make_optimizer
+from graphattn.vision.models.parts import hidden_matrices
+from graphattn.vision.training import Config, load_config
+from graphattn.vision.training.config_files import RECIPES
+from graphattn.vision.training.muon import Muon, orthogonalise
+from graphattn.vision.training.optimizer import learning_rate, make_optimizer
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -9,11 +9,11 @@ import torch
 from samples import At, ctrl_c, picture, results, small_config, write_folders
 
 import graphattn as ga
-from graphattn import compare
 from graphattn.errors import InputError
-from graphattn.interop.export import export
-from graphattn.models.huggingface import HuggingFace
-from graphattn.training import Stopped, evaluate, load_config, resume, train
+from graphattn.vision import compare
+from graphattn.vision.export import export
+from graphattn.vision.models.huggingface import HuggingFace
+from graphattn.vision.training import Stopped, evaluate, load_config, resume, train
 
 timm, transformers = map(pytest.importorskip, ("timm", "transformers"))
 
@@ -65,7 +65,7 @@ def test_features_are_what_the_whole_model_would_see_and_resume(hub, tmp_path, m
     with pytest.raises(Stopped):
         train(config, tmp_path / "stopped", reporter=At(1, ctrl_c, 1))
     assert results(resume(tmp_path / "stopped").folder) == results(once.folder)
-    monkeypatch.setattr("graphattn.training.learner.features_of", lambda *args: None)
+    monkeypatch.setattr("graphattn.vision.training.learner.features_of", lambda *args: None)
     assert train(config, tmp_path / "always").history[-1] == pytest.approx(once.history[-1], 1e-4)
     assert once.history[-1]["skipped"] == 1
 
@@ -91,7 +91,7 @@ def test_a_converted_vit_is_fine_tuned_and_stored_as_such(data, hub, tmp_path, g
 
 
 def test_compare_sets_the_original_against_a_conversion(data, hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphattn.viz.comparison.draw_comparison", lambda *args: None)
+    monkeypatch.setattr("graphattn.vision.viz.comparison.draw_comparison", lambda *args: None)
     shared = {"model": f"hf/{hub}", "pretrained": True, "freeze": True, "data": data, "epochs": 1}
     comparison = compare.load_comparison(None, ["default", "window(2)"], shared | {"seeds": 1})
     original, converted = compare.compare(comparison, tmp_path / "c", measure=False).rows

@@ -9,10 +9,10 @@ from PIL import Image
 from samples import CLASSES, Notes, results, small_config, write_folders, write_npz, write_picture
 
 from graphattn.errors import InputError
-from graphattn.models.store import load_classifier
-from graphattn.training import evaluate, load_config, predict, resume, train
-from graphattn.training.run_folder import RunFolder
-from graphattn.training.task import open_task
+from graphattn.vision.models.store import load_classifier
+from graphattn.vision.training import evaluate, load_config, predict, resume, train
+from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.task import open_task
 
 QUICK = {"epochs": 1, "model__depth": 1, "model__width": 16}
 

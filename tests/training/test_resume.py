@@ -10,10 +10,10 @@ import pytest
 from samples import At, ctrl_c, results, small_config, write_folders, write_npz
 
 from graphattn.errors import InputError
-from graphattn.training import Reporter, Stopped, resume, train
-from graphattn.training.learner import Learner
-from graphattn.training.run_folder import RunFolder
-from graphattn.training.scoring import Scorer
+from graphattn.vision.training import Reporter, Stopped, resume, train
+from graphattn.vision.training.learner import Learner
+from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.scoring import Scorer
 
 # Every source of randomness and of state, and a save after each step.
 EVERYTHING = {
@@ -31,7 +31,7 @@ EVERYTHING = {
 SIGNALLED = """
 import os, sys
 from graphattn.cli import main
-from graphattn.training import progress
+from graphattn.vision.training import progress
 def step(self, epoch, epochs, step, steps, loss):
     if (epoch, step) == (2, 2):
         os.killpg(0, int(sys.argv[1]))

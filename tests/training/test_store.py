@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from graphattn.errors import InputError
-from graphattn.models import archive
-from graphattn.models.store import MODEL_FILE, load, load_classifier
+from graphattn.vision.models import archive
+from graphattn.vision.models.store import MODEL_FILE, load, load_classifier
 
 
 def test_a_model_file_stands_alone(trained, tmp_path):

@@ -9,16 +9,16 @@ import torch
 from samples import Notes, results, small_config, write_folders, write_npz
 
 import graphattn as ga
-from graphattn.data.loading import Batch
 from graphattn.errors import InputError
-from graphattn.models.store import build_model, load, load_classifier
-from graphattn.training import evaluate, load_config, resume, train
-from graphattn.training.learner import Learner
-from graphattn.training.plan import Plan
-from graphattn.training.resolve import resolve
-from graphattn.training.run_folder import RunFolder
-from graphattn.training.task import open_task
-from graphattn.training.world import World
+from graphattn.vision.data.loading import Batch
+from graphattn.vision.models.store import build_model, load, load_classifier
+from graphattn.vision.training import evaluate, load_config, resume, train
+from graphattn.vision.training.learner import Learner
+from graphattn.vision.training.plan import Plan
+from graphattn.vision.training.resolve import resolve
+from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.task import open_task
+from graphattn.vision.training.world import World
 
 CPU = World(torch.device("cpu"))
 

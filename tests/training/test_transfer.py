@@ -7,11 +7,11 @@ import torch
 from samples import CLASSES, Notes, results, small_config, write_npz
 
 from graphattn.errors import InputError
-from graphattn.images.preprocessing import Preprocessing
-from graphattn.models.store import load, load_classifier
-from graphattn.training import evaluate, load_config, resume, train
-from graphattn.training.config import Distill
-from graphattn.training.distill import Teacher
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.models.store import load, load_classifier
+from graphattn.vision.training import evaluate, load_config, resume, train
+from graphattn.vision.training.config import Distill
+from graphattn.vision.training.distill import Teacher
 
 CPU = torch.device("cpu")
 FROZEN = {"lr": 1e-12, "epochs": 1}

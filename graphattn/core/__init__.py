@@ -1,0 +1,1 @@
+"""The attention core: graphs, the operators on them, and the back ends that run those."""

@@ -1,0 +1,195 @@
+"""One checked call of a primitive, as a back end receives it.
+
+Features are `(batch, heads, nodes, dim)`. Those of the sensors may have fewer heads than the call,
+each serving a group. Values on edges are `(batch or 1, heads or 1, edges)`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphattn.core.forms.base import Biases, Form
+from graphattn.core.tensors.heads import with_heads
+from graphattn.core.tensors.padding import zeroed
+from graphattn.core.tensors.precision import wide
+
+NEGATIVE_SLOPE = 0.2
+
+Change = Callable[[Tensor], Tensor]
+
+
+class Changes(NamedTuple):
+    """What to do to each kind of tensor that a score holds."""
+
+    update: Change
+    sensor: Change
+    edges: Change
+    table: Change
+
+
+class Dot(NamedTuple):
+    """Scores `qᵢ·kⱼ·scale`, plus either bias. They ignore the edges' weights."""
+
+    q: Tensor
+    k: Tensor
+    scale: float
+    tables: Biases | None = None
+    edge_bias: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        return "dot"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.edge_bias
+
+    def changed(self, by: Changes) -> Dot:
+        tables = None
+        if self.tables is not None:
+            tables = tuple([_unless_none(by.table, table) for table in self.tables])
+        edge_bias = _unless_none(by.edges, self.edge_bias)
+        return Dot(by.update(self.q), by.sensor(self.k), self.scale, tables, edge_bias)
+
+
+class Additive(NamedTuple):
+    """Scores `log wᵢⱼ + LeakyReLU(updateᵢ + sensorⱼ) + edge_bias`, from `(batch, heads, nodes)`."""
+
+    update: Tensor
+    sensor: Tensor
+    edge_bias: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        return "additive"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.edge_bias
+
+    def changed(self, by: Changes) -> Additive:
+        edge_bias = _unless_none(by.edges, self.edge_bias)
+        return Additive(by.update(self.update), by.sensor(self.sensor), edge_bias)
+
+
+class Given(NamedTuple):
+    """A user's scores or weights, one for each edge. They replace the edges' own weights."""
+
+    values: Tensor
+
+    @property
+    def kind(self) -> str:
+        return "given"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.values
+
+    def changed(self, by: Changes) -> Given:
+        return Given(by.edges(self.values))
+
+
+class Own(NamedTuple):
+    """The edges' own weights, or 1."""
+
+    on_edges: None = None
+
+    @property
+    def kind(self) -> str:
+        return "own"
+
+    def changed(self, by: Changes) -> Own:
+        return self
+
+
+Score = Dot | Additive | Given | Own
+
+
+class Dropout(NamedTuple):
+    """Which edges are dropped, as a rule that every back end and both passes can evaluate.
+
+    Each node draws an odd 32-bit key, and an edge survives if the wrapping product of its two keys
+    reaches `threshold`. So nothing is drawn or stored for each edge.
+    """
+
+    rate: float
+    threshold: int
+    update_keys: Tensor
+    """int32 `(batch, heads, updates)`."""
+    sensor_keys: Tensor
+    """int32 `(sensors,)`."""
+
+    def applied(self, alpha: Tensor, update_keys: Tensor, sensor_keys: Tensor) -> Tensor:
+        """`alpha` after dropout, given the keys at the two ends of each of its entries."""
+        return torch.where(update_keys * sensor_keys >= self.threshold, alpha / (1 - self.rate), 0)
+
+
+def draw_dropout(rate: float, updates: tuple[int, ...], sensors: int, like: Tensor) -> Dropout:
+    """`updates` is `(batch, heads, updates)`."""
+    threshold = min(int(rate * 2**32), 2**32 - 1) - 2**31
+    return Dropout(rate, threshold, draw_keys(updates, like), draw_keys((sensors,), like))
+
+
+def draw_keys(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=like.device) | 1
+
+
+class Call(NamedTuple):
+    """`softmax_sum` and `weighted_sum` give `(batch, heads, updates, dim)`, `scores` gives
+    `(batch, heads, edges)`, and `degrees` gives `(…, updates + sensors)`: in, and then out.
+    """
+
+    form: Form
+    primitive: str
+    score: Score
+    v: Tensor
+    """The values. A primitive that has none gives a stand-in, for the batch, device and dtype."""
+    heads: int
+    self_loops: bool = True
+    """Whether a weighted sum counts the edge from a node to itself."""
+    dropout: Dropout | None = None
+    forced: bool = False
+    """Whether the back end was named, so that no other may stand in for a second derivative."""
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """What a back end's table is looked up by."""
+        return self.form.kind, self.primitive, self.score.kind
+
+
+def ungrouped(call: Call) -> Call:
+    """`call` with all its heads in every tensor of features."""
+
+    def whole(tensor: Tensor) -> Tensor:
+        return with_heads(tensor, call.heads)
+
+    score = call.score.changed(Changes(whole, whole, unchanged, unchanged))
+    return call._replace(score=score, v=whole(call.v))
+
+
+def prepared(call: Call) -> Call:
+    """`call` in float32 or better and with all heads. Padding holds zeros, so it is unseen."""
+    dtype = wide(call.v.dtype)
+
+    def clean(tensor: Tensor, mask: Tensor | None) -> Tensor:
+        return zeroed(with_heads(tensor.to(dtype), call.heads), mask)
+
+    changes = Changes(
+        update=lambda x: clean(x, call.form.update_mask),
+        sensor=lambda x: clean(x, call.form.sensor_mask),
+        edges=lambda x: x.to(dtype),
+        table=lambda x: x.to(dtype),
+    )
+    return call._replace(score=call.score.changed(changes), v=changes.sensor(call.v))
+
+
+def _unless_none(change: Change, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else change(tensor)
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor

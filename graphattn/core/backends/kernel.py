@@ -1,0 +1,238 @@
+"""A fused kernel as a torch operator, so that autograd and `torch.compile` can use it."""
+
+import functools
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from graphattn.core.backends import leaves
+from graphattn.core.backends import torch as plain_torch
+from graphattn.core.backends.call import Call
+from graphattn.core.backends.fused import new_features
+from graphattn.core.tensors.precision import no_autocast
+from graphattn.core.tensors.tracing import is_eager
+
+Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
+Gradients = Mapping[str, Tensor | Sequence[Tensor]]
+
+FEATURES = ("q", "k", "v", "ranking_q", "ranking_k")
+"""The gradients of these fields are laid out as `new_features`; all others are contiguous."""
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    list[int]: "int[]",
+}
+
+
+class Kernel(Generic[Inputs]):
+    """Two passes over a named tuple of inputs. It defines `torch.ops.graphattn.<name>`.
+
+    Args:
+        name: The operator's. Its backward pass is the operator `<name>_backward`.
+        inputs: The class of the named tuple, with fields of the types in `_SCHEMA_TYPES`.
+        forward: From the inputs to the output, followed by any notes for `backward`.
+        backward: From the inputs, the output's gradient, what was kept and the names of the fields
+            whose gradients are wanted, to those gradients by name. Others are ignored.
+        new_results: Empty tensors shaped as `forward`'s.
+        keeps_output: Whether what is kept starts with the output, before the notes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: type[Inputs],
+        forward: Callable[[Inputs], Sequence[Tensor]],
+        backward: Callable[[Inputs, Tensor, Sequence[Tensor], Collection[str]], Gradients],
+        new_results: Callable[[Inputs], Sequence[Tensor]],
+        keeps_output: bool = False,
+    ) -> None:
+        self.name, self.forward, self.backward = name, forward, backward
+        self.inputs: Any = inputs
+        self.first_kept = 0 if keeps_output else 1
+        fields = typing.get_type_hints(inputs).items()
+        arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields)
+        _define(
+            f"{name}_backward",
+            f"(Tensor d_out, Tensor[] kept, str wanted, {arguments}) -> Tensor[]",
+            run=self._listed_gradients,
+            fake=self._new_gradients,
+            backward=_no_second_derivative,
+        )
+        _define(
+            name,
+            f"({arguments}) -> Tensor[]",
+            run=lambda *args: list(forward(self.inputs(*args))),
+            fake=lambda *args: list(new_results(self.inputs(*args))),
+            backward=self._operator_backward,
+            keep=self._operator_keep,
+        )
+
+    def __call__(self, inputs: Inputs, call: Call) -> Tensor:
+        """The output. `call` is what `inputs` were made from."""
+        if not (is_eager(call.v) and torch.is_grad_enabled()):
+            return self.results(inputs, call.v)[0]
+        tensors: list[Tensor] = []
+        skeleton = leaves.take(inputs, tensors)
+        replay = None if call.forced else leaves.take(call, tensors, learning_only=True)
+        out: Tensor = _Eager.apply((self, inputs, skeleton, replay), *tensors)[0]
+        return out
+
+    def results(self, inputs: Inputs, like: Tensor) -> Sequence[Tensor]:
+        """The output and the notes. They have a gradient only in a trace."""
+        if is_eager(like):
+            return self.forward(inputs)
+        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs)
+        return results
+
+    def gradients(
+        self, inputs: Any, d_out: Tensor, kept: Sequence[Tensor], wanted: list[str]
+    ) -> Gradients:
+        """`backward`, through its operator unless that would be mere overhead."""
+        # With gradients on, a second derivative may follow, which the operator refuses.
+        if is_eager(d_out) and not torch.is_grad_enabled():
+            return self.backward(inputs, d_out, kept, wanted)
+        operator = getattr(torch.ops.graphattn, f"{self.name}_backward")
+        found = iter(operator(d_out, list(kept), " ".join(wanted), *inputs))
+        return {name: [next(found) for _ in _each(getattr(inputs, name))] for name in wanted}
+
+    def _listed_gradients(
+        self, d_out: Tensor, kept: list[Tensor], wanted: str, *args: Any
+    ) -> list[Tensor]:
+        found = self.backward(self.inputs(*args), d_out, kept, wanted.split())
+        return [gradient for name in wanted.split() for gradient in _each(found[name])]
+
+    def _new_gradients(
+        self, d_out: Tensor, kept: list[Tensor], wanted: str, *args: Any
+    ) -> list[Tensor]:
+        return [
+            new_features(tensor) if name in FEATURES else tensor.new_empty(tensor.shape)
+            for name in wanted.split()
+            for tensor in _each(getattr(self.inputs(*args), name))
+        ]
+
+    def _operator_keep(self, ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+        tensors: list[Tensor] = []
+        ctx.skeleton = leaves.take(self.inputs(*inputs), tensors)
+        ctx.wanted, ctx.count = _wanted(self.inputs(*inputs)), len(tensors)
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.save_for_backward(*tensors, *output[self.first_kept :])
+
+    def _operator_backward(self, ctx: Any, d_results: Sequence[Tensor]) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors
+        inputs = leaves.fill(ctx.skeleton, saved)
+        found = self.gradients(inputs, d_results[0], saved[ctx.count :], ctx.wanted)
+        gradients: list[Any] = []
+        for name, kind in typing.get_type_hints(self.inputs).items():
+            own = _each(found[name]) if name in ctx.wanted else None
+            if kind == list[Tensor]:
+                gradients.append(own or [None] * len(getattr(inputs, name)))
+            else:
+                gradients.append(own[0] if own else None)
+        return tuple(gradients)
+
+
+class _Eager(torch.autograd.Function):
+    """A kernel without the dispatcher, whose handling of lists is slow."""
+
+    @staticmethod
+    def forward(ctx: Any, parts: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.kernel, inputs, ctx.skeleton, ctx.replay = parts
+        ctx.wanted, results = _wanted(inputs), ctx.kernel.forward(inputs)
+        if any(ctx.needs_input_grad):
+            ctx.mark_non_differentiable(*results[1:])
+            ctx.save_for_backward(*tensors, *results[ctx.kernel.first_kept :])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, *d_notes: Tensor) -> tuple[Tensor | None, ...]:
+        count, saved = len(ctx.needs_input_grad) - 1, ctx.saved_tensors
+        if ctx.replay is not None and (torch.is_grad_enabled() or not _has_memory(d_out)):
+            return None, *_replayed(ctx.replay, saved[:count], d_out)
+        inputs = leaves.fill(ctx.skeleton, saved)
+        found = ctx.kernel.gradients(inputs, d_out, saved[count:], ctx.wanted)
+        sums: list[Tensor | None] = [None] * count
+        for name in ctx.wanted:
+            for slot, own in zip(
+                _each(getattr(ctx.skeleton, name)), _each(found[name]), strict=True
+            ):
+                sums[slot] = own if sums[slot] is None else sums[slot] + own
+        return None, *sums
+
+
+def _replayed(skeleton: Call, tensors: Sequence[Tensor], d_out: Tensor) -> list[Tensor | None]:
+    """The gradients by plain torch, which can differentiate them again, or take them in batches."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), no_autocast(d_out.device), sdpa_kernel(SDPBackend.MATH):
+        # One tensor may derive from another. An alias of each gets only its own part.
+        aliases = [tensor.view_as(tensor) for tensor in tensors]
+        call = leaves.fill(skeleton, aliases)
+        if call.primitive == "degrees":
+            out = torch.cat(call.form.degrees(d_out.device, d_out.dtype), dim=-1)
+        else:
+            out = plain_torch.paths()[call.key].run(call)
+        out = out.to(d_out.dtype).expand(d_out.shape)
+    if not out.requires_grad:
+        return [None] * len(tensors)
+    learning = [alias for alias in aliases if alias.requires_grad]
+    found = iter(torch.autograd.grad(out, learning, d_out, create_graph=again, allow_unused=True))
+    return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """False for a batch of gradients, as in a vectorised Jacobian."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _wanted(inputs: Any) -> list[str]:
+    kind: type = type(inputs)
+    return [
+        name
+        for name in _tensor_fields(kind)
+        if (value := getattr(inputs, name)) is not None
+        and any(x.requires_grad for x in _each(value))
+    ]
+
+
+@functools.cache
+def _tensor_fields(inputs: Any) -> list[str]:
+    fields = typing.get_type_hints(inputs).items()
+    return [name for name, kind in fields if _SCHEMA_TYPES[kind].startswith("Tensor")]
+
+
+def _each(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _define(
+    name: str,
+    schema: str,
+    *,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    backward: Callable[..., Any],
+    keep: Callable[..., None] | None = None,
+) -> None:
+    """`torch.library.custom_op` would do, but it takes seconds to import the compiler."""
+    qualified = f"graphattn::{name}"
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    torch.library.register_autograd(qualified, backward, setup_context=keep)
+
+
+def _no_second_derivative(*args: object) -> NoReturn:
+    raise RuntimeError('the fused kernels have no second derivative; use backend="torch"')

@@ -1,0 +1,190 @@
+"""What every family of kernels takes from any call, and how it hands back the gradients."""
+
+import ctypes
+import threading
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphattn.core.backends import fused
+from graphattn.core.backends.call import Additive, Call, Dot
+from graphattn.core.backends.kernel import FEATURES
+from graphattn.core.backends.numba.attention import (
+    ADDITIVE,
+    DOT,
+    NO_SCORE,
+    Dropout,
+    Operands,
+    Scratches,
+)
+from graphattn.core.backends.numba.blocks import LANES_OF_A_BLOCK, POINTERS
+from graphattn.core.backends.numba.job import (
+    NOWHERE,
+    FloatsAt,
+    Scratch,
+    Strided,
+    allocate,
+    feature_rows,
+    strided,
+    whole_vectors,
+)
+from graphattn.core.backends.numba.pool import new_features
+from graphattn.core.backends.numba.products import Products
+from graphattn.core.backends.numba.simd import WIDTH
+from graphattn.core.tensors.caching import cached
+
+_ZERO = ctypes.c_float(0)
+ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
+"""The same 0 for every node."""
+
+_Memory = tuple[Tensor, Scratches, dict[str, Scratch]]
+_MOST_KEPT_PAIRS = 2**15
+_NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
+
+
+def common_inputs(call: Call) -> dict[str, Any]:
+    """The fields that every family's `Inputs` has."""
+    score, dropout = call.score, call.dropout
+    return {
+        "q": score.q.float() if isinstance(score, Dot) else None,
+        "k": score.k.float() if isinstance(score, Dot) else None,
+        "v": None if call.primitive in ("scores", "degrees") else call.v.float(),
+        "terms": [x.float() for x in score[:2]] if isinstance(score, Additive) else [],
+        "scale": score.scale if isinstance(score, Dot) else 1.0,
+        "softmax": call.primitive == "softmax_sum",
+        "self_loops": call.self_loops,
+        "keys": [] if dropout is None else [dropout.update_keys, dropout.sensor_keys],
+        "threshold": 0 if dropout is None else dropout.threshold,
+        "rate": 0.0 if dropout is None else float(dropout.rate),
+        "update_mask": call.form.update_mask,
+        "sensor_mask": call.form.sensor_mask,
+        "batch": call.v.shape[0],
+        "heads": call.heads,
+    }
+
+
+def new_output(inputs: Any, updates: int) -> Tensor:
+    """An empty tensor laid out as the kernels' sum of values."""
+    shape = inputs.batch, inputs.heads, updates, inputs.v.shape[3]
+    return fused.new_features(inputs.v[:1, :1, :1].expand(shape))
+
+
+class Tensors:
+    """The common inputs as the kernels read them. It keeps any copies alive while they do."""
+
+    def __init__(self, inputs: Any, updates: int, sensors: int) -> None:
+        self.inputs, self.batch, self.heads = inputs, inputs.batch, inputs.heads
+        self.updates, self.sensors = updates, sensors
+        self.q, self.k, self.v = (
+            None if x is None else feature_rows(x) for x in (inputs.q, inputs.k, inputs.v)
+        )
+        self.score = NO_SCORE if self.q is None else DOT
+        if inputs.terms:
+            self.score, (self.q, self.k) = ADDITIVE, (term[..., None] for term in inputs.terms)
+        self.key_dim = 0 if self.q is None else self.q.shape[3]
+        self.value_dim = 0 if self.v is None else self.v.shape[3]
+
+    def new_for_updates(self, like: Tensor | None) -> Any:
+        """Room for a row as wide as `like`'s for each update node. No kernel writes padding's."""
+        rows = self._new(like, self.updates)
+        return rows if rows is None or self.inputs.update_mask is None else rows.zero_()
+
+    def new_for_sensors(self, like: Tensor | None) -> Any:
+        return self._new(like, self.sensors)
+
+    def _new(self, like: Tensor | None, nodes: int) -> Tensor | None:
+        if like is None:
+            return None
+        shape = (self.batch, self.heads, nodes, like.shape[3])
+        return new_features(like if like.shape == shape else like[:1, :1, :1].expand(shape))
+
+    def dropout(self) -> Dropout:
+        inputs = self.inputs
+        if not inputs.keys:
+            return _NO_DROPOUT
+        own, theirs = (keys.view(torch.float32) for keys in inputs.keys)
+        gain = 1 / (1 - inputs.rate) if inputs.rate < 1 else 0.0
+        return Dropout(inputs.threshold, gain, strided(own), strided(theirs[None, None]))
+
+    def operands(self, products: Products, out: Tensor | None, dq: Tensor | None) -> Operands:
+        inputs, heads = self.inputs, self.heads
+        return Operands(
+            self.score, int(inputs.softmax), inputs.scale, self.key_dim, self.value_dim,
+            products, self.dropout(),
+            strided(self.q, heads), strided(self.k, heads), strided(self.v, heads),
+            strided(out), strided(dq),
+        )  # fmt: skip
+
+    def output(self, out: Tensor) -> Tensor:
+        return _narrowed(out, self.inputs.v.shape[3])
+
+    def gradients(self, wanted: Collection[str], **full: Any) -> dict[str, Any]:
+        """The `wanted` gradients from the kernel's, which have all samples, heads and lanes."""
+        found: dict[str, Any] = {}
+        if "terms" in wanted:
+            pairs = zip(self.inputs.terms, (full["q"], full["k"]), strict=True)
+            found["terms"] = [summed(rows[..., 0], term).contiguous() for term, rows in pairs]
+        for name, gradient in full.items():
+            if name in wanted:
+                given = getattr(self.inputs, name)
+                gradient = summed(gradient, given)
+                found[name] = _narrowed(gradient, given.shape[3]) if name in FEATURES else gradient
+        return found
+
+
+def summed(gradient: Tensor, given: Tensor) -> Tensor:
+    """`gradient` summed over the samples and heads that share each of `given`'s."""
+    if gradient.shape[1] != given.shape[1]:
+        gradient = gradient.unflatten(1, (given.shape[1], -1)).sum(2)
+    return gradient if gradient.shape[0] == given.shape[0] else gradient.sum(0, keepdim=True)
+
+
+def _narrowed(rows: Tensor, dim: int) -> Tensor:
+    """The first `dim` features, laid out as `new_features`."""
+    if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
+        return rows
+    return new_features(rows[..., :dim]).copy_(rows[..., :dim])
+
+
+def room(
+    tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
+) -> _Memory:
+    """The memory of a launch: what `attention` needs, and the kernel's `others`.
+
+    Setting it up is a good part of a small call, so each thread keeps the small ones that it used.
+    """
+    if tasks * (lanes + WIDTH) * (sensors + dim) > _MOST_KEPT_PAIRS:
+        return _room(tasks, lanes, sensors, listed, dim, **others)
+    return _kept_room(threading.get_ident(), tasks, lanes, sensors, listed, dim, **others)
+
+
+@cached
+def _kept_room(thread: int, *sizes: int, **others: tuple[int, int]) -> _Memory:
+    return _room(*sizes, **others)
+
+
+def _room(
+    tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
+) -> _Memory:
+    lanes, dim = min(whole_vectors(lanes), LANES_OF_A_BLOCK), max(dim, WIDTH)
+    memory, scratch = allocate(
+        tasks,
+        blank=(3, dim),
+        vectors=(2, lanes),
+        strips=(3, sensors * WIDTH),
+        update_rows=(_with_upcoming(lanes), 0),
+        sensor_rows=(_with_upcoming(listed), 0),
+        sum_rows=(_with_upcoming(listed), 0),
+        alpha=(lanes, sensors),
+        d_alpha=(lanes, sensors),
+        spare=(lanes, dim),
+        **others,
+    )
+    return memory, Scratches(*map(scratch.pop, Scratches._fields)), scratch
+
+
+def _with_upcoming(rows: int) -> int:
+    """The length of the two tables that `gather` fills."""
+    return 2 * (rows + -rows % POINTERS)

@@ -1,0 +1,69 @@
+"""Reusing the memory of large results.
+
+The system hands out a large tensor as untouched pages, and faulting those in can take longer than
+the kernel that fills them. So a result's memory comes back here when the result is freed.
+"""
+
+import collections
+import contextlib
+import math
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from graphattn.core.backends import fused
+from graphattn.core.tensors.caching import EMPTIERS
+from graphattn.core.tensors.private import is_profiling
+
+LEAST_BYTES = 2**20
+MOST_IDLE_BYTES = 2**29
+_LINE = 64
+
+# Each use is one atomic step with no lock, since a result may be freed in any thread at any time.
+_idle: collections.deque[tuple[int, object, NDArray[np.uint8]]] = collections.deque()
+EMPTIERS.append(_idle.clear)
+
+
+def new_features(like: Tensor, batch: int | None = None) -> Tensor:
+    """`fused.new_features` in float32."""
+    shape = like.shape if batch is None else (batch, *like.shape[1:])
+    return _new(shape, fused.feature_strides(like))
+
+
+def new_floats(*shape: int) -> Tensor:
+    """An empty, contiguous tensor."""
+    return _new(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def _new(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """From idle memory if there is some of that size."""
+    size = 4 * math.prod(shape)
+    profiled = is_profiling()  # it sees only torch's own memory
+    if profiled or not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
+        return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+    block = _take(size)
+    array: NDArray[np.float32] = np.ndarray(
+        shape, np.float32, block, -block.ctypes.data % _LINE, [4 * stride for stride in strides]
+    )
+    weakref.finalize(array, _give_back, size, block).atexit = False
+    return torch.from_numpy(array)
+
+
+def _take(size: int) -> NDArray[np.uint8]:
+    for entry in reversed(_idle.copy()):
+        if entry[0] == size:
+            with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
+                _idle.remove(entry)
+                return entry[2]
+    return np.empty(size + _LINE, np.uint8)
+
+
+def _give_back(size: int, block: NDArray[np.uint8]) -> None:
+    _idle.append((size, object(), block))  # the object keeps `remove` from comparing arrays
+    with contextlib.suppress(IndexError):
+        while sum(entry[0] for entry in _idle.copy()) > MOST_IDLE_BYTES:
+            _idle.popleft()

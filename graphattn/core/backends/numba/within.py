@@ -1,0 +1,129 @@
+"""Top-k within a pattern: score its edges, pick among them, and pass messages on an edge list."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphattn.core.backends import ranked
+from graphattn.core.backends.call import Call, Given
+from graphattn.core.backends.kernel import Kernel
+from graphattn.core.backends.numba import edge_paths, edges
+from graphattn.core.backends.numba import within_kernels as kernels
+from graphattn.core.backends.numba.job import floats_at, ints_at
+from graphattn.core.backends.numba.launch import Kernel as Pass
+from graphattn.core.backends.numba.launch import launch, task_count
+from graphattn.core.backends.numba.pool import new_floats
+from graphattn.core.backends.numba.simd import WIDTH
+from graphattn.core.backends.table import Path, Table, per_sample
+from graphattn.core.forms.edges import Edges
+from graphattn.core.forms.picking import picks_of_each
+from graphattn.core.forms.within import Within
+
+
+class Inputs(NamedTuple):
+    scores: Tensor
+    starts: Tensor
+    sensors: Tensor
+    sources: Tensor
+    picks: Tensor
+    update_mask: Tensor | None
+    sensor_mask: Tensor | None
+    leaders: int
+    self_loops: bool
+    binary: bool
+
+
+def forward(inputs: Inputs) -> list[Tensor]:
+    """The weights, and the marks that they come from."""
+    batch, heads, count = inputs.scores.shape
+    weights, marks = (new_floats(batch, heads, count + spare) for spare in (0, 1))
+    _launch(kernels.forward, inputs, marks.zero_(), weights, None)
+    return [weights, marks]
+
+
+def backward(
+    inputs: Inputs, d_weights: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
+) -> dict[str, Tensor]:
+    d_scores = new_floats(*inputs.scores.shape).zero_()
+    _launch(kernels.backward, inputs, kept[0].contiguous(), d_weights.contiguous(), d_scores)
+    return {"scores": d_scores}
+
+
+def _launch(
+    kernel: Pass, x: Inputs, marks: Tensor, weights: Tensor, d_scores: Tensor | None
+) -> None:
+    batch, heads, count = x.scores.shape
+    tasks, backwards = task_count(batch * heads), d_scores is not None
+    _memory, scratch = edges.room(tasks, x.starts, d_marks=(1, count + WIDTH if backwards else 0))
+    real_updates, real_sensors = map(edges.as_numbers, (x.update_mask, x.sensor_mask))
+    job = kernels.Job(
+        tasks=tasks,
+        planes=batch * heads,
+        heads=heads,
+        updates=len(x.starts) - 1,
+        edges=count,
+        starts=ints_at(x.starts),
+        sensors=ints_at(x.sensors),
+        sources=ints_at(x.sources),
+        picks=ints_at(x.picks),
+        leaders=x.leaders,
+        self_loops=int(x.self_loops),
+        binary=int(x.binary),
+        one=floats_at(edges.ONE),
+        real_updates=edges.features(real_updates, heads),
+        real_sensors=edges.features(real_sensors, heads),
+        scores=edges.features(x.scores, heads),
+        marks=edges.features(marks, heads),
+        weights=edges.features(weights, heads),
+        d_scores=edges.features(d_scores, heads),
+        **scratch,
+    )
+    launch(kernel, job)
+
+
+def _new_results(x: Inputs) -> list[Tensor]:
+    batch, heads, count = x.scores.shape
+    return [x.scores.new_empty(batch, heads, count + spare) for spare in (0, 1)]
+
+
+KERNEL = Kernel("cpu_within", Inputs, forward, backward, _new_results)
+
+
+def _picked(call: Call) -> Edges:
+    form = call.form
+    assert isinstance(form, Within)
+    weighted, scoring, plan = ranked.is_weighted(call), ranked.candidate_scores(call), form.plan()
+    assert isinstance(scoring.form, Edges)
+    scores = edge_paths.run(scoring)
+    starts, sensors = scoring.form.edges.by_update(form.updates, scores.device)
+    most = plan.slots.size(1)
+    inputs = Inputs(
+        scores=scores,
+        starts=starts,
+        sensors=sensors,
+        sources=plan.sources,
+        picks=picks_of_each(form.amount, torch.arange(most + 1, device=scores.device), most),
+        update_mask=form.update_mask,
+        sensor_mask=form.sensor_mask,
+        leaders=form.global_tokens,
+        self_loops=form.self_loops,
+        binary=not weighted,
+    )
+    picking = scoring._replace(form=form, primitive="picks", score=Given(scores))
+    return form.picked(KERNEL(inputs, picking), weighted)
+
+
+def _sum(call: Call) -> Tensor:
+    return edge_paths.run(call._replace(form=_picked(call)))
+
+
+def _degrees(call: Call) -> Tensor:
+    return torch.cat(_picked(call).degrees(call.v.device, torch.float32), dim=-1)
+
+
+PATHS: Table = {
+    **per_sample("within", Path(_sum, ranked.refusal)),
+    ("within", "degrees", "own"): Path(_degrees, ranked.refusal),
+}

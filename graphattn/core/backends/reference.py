@@ -1,0 +1,150 @@
+"""Dense matrices that read like the equations. Every other back end must agree with this one."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphattn.core.backends import routed
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Given, Own, prepared
+from graphattn.core.backends.table import Path, Table, per_sample, shared
+from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
+from graphattn.core.forms.routed import Routes
+from graphattn.core.tensors.softmax import log_weights, masked_softmax
+
+
+def run(call: Call) -> Tensor:
+    call = prepared(call)
+    matrices = call.form.matrices(call.v.device)
+    if call.primitive == "scores":
+        sensor, update = call.form.edge_list(call.v.device)
+        return torch.where(matrices.exists, scores(call, matrices), 0)[..., update, sensor]
+    return mix(dropped(call, coefficients(call, matrices)), call.v, counted(call, matrices))
+
+
+def coefficients(call: Call, matrices: Matrices) -> Tensor:
+    """`α[…, i, j]`: how much of `vⱼ` node `i` receives."""
+    exists, alpha = counted(call, matrices), scores(call, matrices)
+    alpha = masked_softmax(alpha, exists) if call.primitive == "softmax_sum" else alpha
+    return torch.where(exists, alpha, 0)
+
+
+def scores(call: Call, matrices: Matrices) -> Tensor:
+    weights = None if matrices.weights is None else matrices.weights.to(call.v.dtype)
+    found = _SCORES[call.score.kind](call.score, call.form, weights)
+    found = call.v.new_ones(()) if found is None else found
+    return (
+        found if call.score.on_edges is None else found + call.form.as_matrix(call.score.on_edges)
+    )
+
+
+def counted(call: Call, matrices: Matrices) -> Tensor:
+    if call.self_loops:
+        return matrices.exists
+    node = torch.arange(call.form.updates, device=call.v.device)
+    return matrices.exists & (node != node[:, None])
+
+
+def dropped(call: Call, alpha: Tensor) -> Tensor:
+    if (dropout := call.dropout) is None:
+        return alpha
+    return dropout.applied(alpha, dropout.update_keys[..., None], dropout.sensor_keys)
+
+
+def mix(alpha: Tensor, v: Tensor, exists: Tensor) -> Tensor:
+    """`alpha @ v`, in which a value that is not finite reaches only those who hear it."""
+    hears_it = exists.to(v.dtype) @ (~v.isfinite()).to(v.dtype) > 0
+    return torch.where(hears_it, math.nan, alpha @ finite(v))
+
+
+def finite(x: Tensor) -> Tensor:
+    return torch.where(x.isfinite(), x, 0)
+
+
+def _dot(score: Dot, form: Form, weights: Tensor | None) -> Tensor:
+    # A key that is not finite spoils its own scores, but not by 0·NaN the gradients of all queries.
+    spoiled = (0 * score.q.detach()).sum(-1)[..., None] + (0 * score.k.detach()).sum(-1)[
+        ..., None, :
+    ]
+    logits = finite(score.q) @ finite(score.k).transpose(-2, -1) * score.scale + spoiled
+    if score.tables is None:
+        return logits
+    return logits + form.as_matrix(form.bias_on_edges(score.tables))
+
+
+def _routed(call: Call) -> Tensor:
+    """Ordinary attention, in which each key outside a node's picks is its group's mean key."""
+    call = prepared(call)
+    assert isinstance(call.form, Routes)
+    alpha, heard = routed_coefficients(call)
+    if (dropout := call.dropout) is not None:
+        keys, (seat, group) = routed.seat_keys(call.form, dropout), _places(call.form)
+        own, of_group = keys[seat], keys[group - call.form.members.shape[2]]
+        picked = call.form.matrices(call.v.device).exists
+        keys = torch.where(picked, own[:, :, None], of_group[:, :, None])
+        alpha = dropout.applied(alpha, dropout.update_keys[..., None], keys)
+    return mix(alpha, call.v, heard)
+
+
+def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
+    """`α`, and who is heard at all."""
+    form, score = call.form, call.score
+    assert isinstance(form, Routes)
+    assert isinstance(score, Dot)
+    means = routed.group_means(score.k, form.members, form.sensor_mask)
+    group = _places(form)[1][..., None].expand_as(score.k)
+    by_mean = _dot(score._replace(k=means.gather(2, group)), form, None)
+    picked = form.matrices(call.v.device).exists
+    heard = form.without_padding(torch.ones_like(picked))
+    return masked_softmax(torch.where(picked, _dot(score, form, None), by_mean), heard), heard
+
+
+def _places(form: Routes) -> tuple[Tensor, Tensor]:
+    """Each sensor's place among the seats, and its group."""
+    seat = form.seats()[..., : form.sensors].argsort(dim=-1)
+    return seat, (seat - form.global_tokens).clamp(min=0) // form.members.shape[3]
+
+
+def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:
+    logits = F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
+    return logits if weights is None else logits + log_weights(weights)
+
+
+def _given(score: Given, form: Form, weights: Tensor | None) -> Tensor:
+    return score.values.new_zeros(())
+
+
+def _own(score: Own, form: Form, weights: Tensor | None) -> Tensor | None:
+    return weights
+
+
+_SCORES: dict[str, Callable[[Any, Form, Tensor | None], Tensor | None]] = {
+    "dot": _dot,
+    "additive": _additive,
+    "given": _given,
+    "own": _own,
+}
+
+_PATHS = {
+    **shared("tiles", Path(run)),
+    **shared("edges", Path(run)),
+    **per_sample("dense", Path(run)),
+    **per_sample("ranked", Path(run)),
+    **per_sample("within", Path(run)),
+    **per_sample("chosen", Path(run)),
+    **per_sample("routed", Path(run)),
+    ("routed", "softmax_sum", "dot"): Path(_routed),
+}
+
+
+def paths() -> Table:
+    return _PATHS
+
+
+def refusal(call: Call) -> str | None:
+    if (nodes := max(call.form.sensors, call.form.updates)) > MAX_DENSE_NODES:
+        return f"its dense matrices take at most {MAX_DENSE_NODES:,} nodes, got {nodes:,}"
+    return None

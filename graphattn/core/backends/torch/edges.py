@@ -1,0 +1,99 @@
+"""Edge lists as a gather and a scatter."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
+from graphattn.core.forms.within import Within
+from graphattn.core.tensors.softmax import log_weights, segment_softmax
+
+
+def run(call: Call) -> Tensor:
+    call = prepared(call)
+    if call.primitive == "scores":
+        return on_live_edges(call, _of_nodes(call), 0)
+    sensor, update = call.form.edge_list(call.v.device)
+    messages = dropped(call, coefficients(call))[..., None] * call.v[:, :, sensor]
+    zeros = messages.new_zeros(*messages.shape[:2], call.form.updates, messages.shape[-1])
+    return zeros.scatter_add(2, update[:, None].expand_as(messages), messages)
+
+
+def run_within(call: Call) -> Tensor:
+    return run(on_picks(call))
+
+
+def on_picks(call: Call) -> Call:
+    """A call on Top-k within a pattern, as one on the pattern's edge list."""
+    assert isinstance(call.form, Within)
+    return call._replace(form=call.form.on_edges())
+
+
+def picks(call: Call) -> Tensor:
+    """The step of `on_picks` that a kernel fuses, for its second derivative."""
+    assert isinstance(call.form, Within)
+    assert call.score.on_edges is not None
+    return call.form.weights_from(call.score.on_edges)
+
+
+def coefficients(call: Call) -> Tensor:
+    """`(…, edges)`: how much of its sensor's value each edge carries."""
+    if call.primitive == "weighted_sum":
+        return plain_coefficients(call)
+    logits, terms = _of_nodes(call), edge_terms(call)
+    update = call.form.edge_list(call.v.device)[1]
+    return segment_softmax(logits if terms is None else logits + terms, update, call.form.updates)
+
+
+def plain_coefficients(call: Call) -> Tensor:
+    """`(…, edges)`: the weights of a plain sum, 0 on the edges that it leaves out."""
+    sensor, update = call.form.edge_list(call.v.device)
+    weights = call.score.on_edges
+    weights = call.form.edge_weights(call.v.device) if weights is None else weights
+    weights = call.v.new_ones(len(sensor)) if weights is None else weights.to(call.v.dtype)
+    weights = weights if call.self_loops else torch.where(sensor != update, weights, 0)
+    return on_live_edges(call, weights, 0)
+
+
+def edge_terms(call: Call) -> Tensor | None:
+    """`(…, edges)`: the edges' own part of the scores, and −∞ on those of padding."""
+    score: Any = call.score
+    terms: Tensor | None = None
+    if score.kind == "dot" and score.tables is not None:
+        terms = call.form.bias_on_edges(score.tables)
+    elif (
+        score.kind == "additive" and (weights := call.form.edge_weights(call.v.device)) is not None
+    ):
+        terms = log_weights(weights.to(call.v.dtype))
+    if score.on_edges is not None:
+        terms = score.on_edges if terms is None else terms + score.on_edges
+    if not call.form.masked:
+        return terms
+    return on_live_edges(call, call.v.new_zeros(()) if terms is None else terms, -math.inf)
+
+
+def on_live_edges(call: Call, values: Tensor, otherwise: float) -> Tensor:
+    live = call.form.live_edges(call.v.device)
+    return values if live is None else torch.where(live, values, otherwise)
+
+
+def dropped(call: Call, alpha: Tensor) -> Tensor:
+    if (dropout := call.dropout) is None:
+        return alpha
+    sensor, update = call.form.edge_list(call.v.device)
+    return dropout.applied(alpha, dropout.update_keys[..., update], dropout.sensor_keys[sensor])
+
+
+def _of_nodes(call: Call) -> Tensor:
+    """The part of the scores that comes from the nodes at the two ends."""
+    sensor, update = call.form.edge_list(call.v.device)
+    score: Any = call.score
+    if score.kind == "dot":
+        products: Tensor = (score.q[:, :, update] * score.k[:, :, sensor]).sum(-1) * score.scale
+        return products
+    if score.kind == "additive":
+        return F.leaky_relu(score.update[..., update] + score.sensor[..., sensor], NEGATIVE_SLOPE)
+    return call.v.new_zeros(())

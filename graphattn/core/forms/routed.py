@@ -1,0 +1,117 @@
+"""Routed graphs: a tile hears a few groups of sensors one by one, and the rest as means."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphattn.core.forms.base import Form, Grid, Matrices
+from graphattn.core.forms.chosen import Chosen, hearing_all
+from graphattn.core.forms.dense import looped
+from graphattn.core.forms.grouped import present
+from graphattn.core.forms.tables import Group
+from graphattn.core.tensors.caching import planned
+from graphattn.core.tensors.heads import one_head
+from graphattn.core.tensors.tracing import pinned
+
+TILE_CELLS = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Routes(Form):
+    """Its edges are the picked ones. Only the score `dot` also hears the means."""
+
+    kind: ClassVar[str] = "routed"
+
+    grid: Grid
+    members: Tensor
+    """`(batch, heads, groups, size)`: each group's sensors, and −1 where the last one has fewer."""
+    ranking: Tensor
+    """`(batch, heads, tiles, groups)`: each tile's groups, those that it picked first."""
+    picks: int
+
+    @property
+    def home(self) -> torch.device:
+        return self.members.device
+
+    def batch_tensors(self) -> dict[str, Tensor]:
+        return super().batch_tensors() | {"the graph": self.members}
+
+    def of_head(self, head: int, heads: int) -> Form:
+        members, ranking = (one_head(x, head, heads) for x in (self.members, self.ranking))
+        return dataclasses.replace(self, members=members, ranking=ranking)
+
+    def with_self_loops(self) -> Form:
+        return looped(self)
+
+    def matrices(self, device: torch.device) -> Matrices:
+        return self.picked_edges().matrices(device)
+
+    def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.picked_edges().degrees(device, dtype)
+
+    def picked_edges(self) -> Chosen:
+        picked = self.ranking[..., : self.picks].flatten(2)[..., None]
+        exact = self.members.gather(2, picked.expand(-1, -1, -1, self.members.shape[3]))
+        exact = torch.unflatten(exact, 2, (self.ranking.shape[2], self.picks)).flatten(3)
+        return self._tiles([exact], self.sides())
+
+    def by_group(self, seats: Tensor, group_sizes: Tensor) -> Chosen:
+        """All that `dot` hears, with the sensors in the order of `seats` and then the means."""
+        (groups, size), leaders = pinned(self.members.shape[2:]), self.global_tokens
+        first = leaders + size * self.ranking[..., : self.picks, None]
+        exact = (first + torch.arange(size, device=self.home)).flatten(3)
+        means = leaders + groups * size + self.ranking[..., self.picks :]
+        seated = present(seats[:, :, None], self.sensor_mask)[:, :, 0]
+        counts = torch.cat([seated, group_sizes], dim=2)
+        sides = self.sides() | {"sensors": leaders + groups * (size + 1), "sensor_mask": None}
+        return self._tiles([exact, means], sides | {"sensor_bias": counts.log()})
+
+    def seats(self) -> Tensor:
+        """`(batch, heads, seats)`: the global tokens, and then `members`."""
+        leaders = torch.arange(self.global_tokens, device=self.home)
+        return torch.cat([leaders.expand(*self.members.shape[:2], -1), self.members.flatten(2)], 2)
+
+    def group_sizes(self) -> Tensor:
+        """`(batch, heads, groups)`: how many real sensors each group has."""
+        return present(self.members, self.sensor_mask).sum(-1)
+
+    def _tiles(self, sensors: list[Tensor], fields: dict[str, Any]) -> Chosen:
+        leaders = self.global_tokens
+        update, slots = tiles_of(pinned(self.grid), pinned([leaders])[0], self.home)
+        heard_by_all = torch.arange(leaders, device=self.home).expand(*self.ranking.shape[:3], -1)
+        sensor = torch.cat([heard_by_all, *sensors], dim=-1)
+        tables = [Group(update, sensor, torch.zeros_like(update[:, 0]))]
+        if leaders:
+            tables.append(hearing_all(leaders, self.sensors, self.home))
+        return Chosen(**fields, tables=tuple(tables), slots=slots)
+
+
+@planned
+def tiles_of(grid: Grid, leaders: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`(tiles, cells)` update nodes with the absent cells last, and each node's `slot_of_node`."""
+    sides = _tile_sides(grid)
+    spare = [(0, -size % side) for size, side in zip(grid, sides, strict=True)]
+    nodes = np.pad(leaders + np.arange(math.prod(grid)).reshape(grid), spare, constant_values=-1)
+    split = [n for size, side in zip(nodes.shape, sides, strict=True) for n in (size // side, side)]
+    axes = range(2 * len(grid))
+    table = nodes.reshape(split).transpose(*axes[::2], *axes[1::2]).reshape(-1, math.prod(sides))
+    table = np.take_along_axis(table, np.argsort(table < 0, axis=1, kind="stable"), axis=1)
+    joined = np.concatenate([table.ravel(), np.arange(leaders)])
+    slots = np.argsort(joined, kind="stable")[(joined < 0).sum() :]
+    return torch.from_numpy(table).to(device), torch.from_numpy(slots).to(device)
+
+
+def _tile_sides(grid: Grid) -> list[int]:
+    """64, 8×8 or 4×4×4. Where the grid is thinner than that, the other sides grow."""
+    sides = [1] * len(grid)
+    while math.prod(sides) < TILE_CELLS:
+        growing = [axis for axis, size in enumerate(grid) if sides[axis] < size]
+        if not growing:
+            break
+        sides[min(reversed(growing), key=sides.__getitem__)] *= 2
+    return sides

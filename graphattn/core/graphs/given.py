@@ -1,0 +1,172 @@
+"""Checking the graphs that users give, and putting each into its form."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.dense import Dense
+from graphattn.core.forms.edges import EdgeList, Edges
+from graphattn.core.forms.nearest import Nearest
+from graphattn.core.forms.picking import check_amount
+from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.tensors.caching import Plans, lasting
+from graphattn.core.tensors.checks import as_grid
+from graphattn.core.tensors.precision import widened
+from graphattn.core.tensors.private import constant
+from graphattn.core.tensors.tracing import is_eager, is_tracing, pinned
+from graphattn.errors import InputError, check_count
+from graphattn.patterns import Pattern
+from graphattn.patterns.limits import check_limit
+from graphattn.patterns.loading import as_pattern
+
+MAX_NODES = 2**31
+
+Sizes = int | Sequence[int]
+
+
+def pattern_form(
+    pattern: Pattern | str, grid: Sizes, sensor_grid: Sizes | None, global_tokens: int
+) -> Tiles:
+    text = _pattern_text(pattern) if isinstance(pattern, str) else as_pattern(pattern)._json
+    leaders = check_count("global_tokens", global_tokens, 0)
+    return lay_out(
+        text, as_grid(grid), None if sensor_grid is None else as_grid(sensor_grid), leaders
+    )
+
+
+@constant
+def _pattern_text(name: str) -> str:
+    return as_pattern(name)._json
+
+
+def full_form(nodes: Sizes) -> Tiles:
+    sensors, updates = _sides(nodes)
+    return lay_out("", (updates,), (sensors,), 0)
+
+
+def edge_form(edge_index: Any, nodes: Sizes, weights: Any) -> Edges:
+    """Check a user's edges, sort them and merge the repeated ones."""
+    sensors, updates = _sides(nodes)
+    check_limit("the number of nodes in a graph", max(sensors, updates), MAX_NODES)
+    index = _tensor("an edge index", edge_index)
+    if index.ndim != 2 or len(index) != 2:
+        raise InputError(f"an edge index has shape (2, edges), got {tuple(index.shape)}")
+    if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
+        raise InputError(f"an edge index holds integers, got {index.dtype}")
+    for side, row, count in (("sensor", index[0], sensors), ("update", index[1], updates)):
+        if len(outside := row[(row < 0) | (row.long() >= count)]):
+            kind = "node" if sensors == updates else side
+            raise InputError(f"{kind} numbers run from 0 to {count - 1}, got {int(outside[0])}")
+    weights = None if weights is None else _tensor("edge weights", weights)
+    with torch.inference_mode(False):  # or no training step could keep them
+        edges, kept = _sorted(index.long(), sensors)
+        form = Edges(sensors=sensors, updates=updates, edges=edges)
+        return form if weights is None else _weighted(form, weights, index, kept)
+
+
+def dense_form(matrix: Any) -> Form:
+    matrix = matrix if isinstance(matrix, Tensor) else torch.as_tensor(matrix, device="cpu")
+    if not 2 <= matrix.ndim <= 4 or 0 in matrix.shape[-2:]:
+        raise InputError(
+            "a dense graph has shape (updates, sensors), with (batch,) or (batch, heads) before "
+            f"it if it varies, got {tuple(matrix.shape)}"
+        )
+    updates, sensors = pinned(matrix.shape[-2:]) if is_tracing() else matrix.shape[-2:]
+    weighted = matrix.dtype != torch.bool
+    # Reading values would stall a GPU and break a trace; there a negative entry is no edge.
+    if weighted and matrix.is_cpu and is_eager(matrix):
+        _check_weights(matrix)
+    exists = matrix > 0 if weighted else matrix
+    if matrix.ndim > 2:
+        exists = lasting(exists if matrix.ndim == 4 else exists[:, None])
+        return Dense(
+            sensors=sensors, updates=updates, exists=exists, values=matrix if weighted else None
+        )
+    _tensor("a matrix that the batch shares", matrix)
+    with torch.inference_mode(False):
+        update, sensor = exists.nonzero(as_tuple=True)
+        form = Edges(sensors=sensors, updates=updates, edges=EdgeList(sensor, update, len(sensor)))
+        return _reading(form, matrix, update * sensors + sensor) if weighted else form
+
+
+def point_form(points: Any, k: int | float) -> Form:
+    points = points if isinstance(points, Tensor) else torch.as_tensor(points, device="cpu")
+    if points.ndim not in (2, 3) or 0 in points.shape[-2:] or points.is_complex():
+        raise InputError(
+            f"points have shape (batch, nodes, axes) or (nodes, axes), got {tuple(points.shape)}"
+        )
+    batch = widened(points.detach() if points.ndim == 3 else points.detach()[None]).clone()
+    nodes = pinned(batch.shape[1:2])[0]
+    form = Nearest(
+        sensors=nodes,
+        updates=nodes,
+        update_points=batch,
+        sensor_points=batch,
+        amount=check_amount(k),
+        euclidean=True,
+        plans=Plans(),
+    )
+    if points.ndim == 3:
+        return form
+    (update, sensor, _), *_ = form.evaluated().tables
+    index = torch.stack([sensor[0, 0], update.expand_as(sensor[0, 0])]).flatten(1)
+    return edge_form(index[:, index[0] >= 0], nodes, None)
+
+
+def _sides(nodes: Sizes) -> tuple[int, int]:
+    sizes = nodes if isinstance(nodes, Sequence) and not isinstance(nodes, str) else (nodes, nodes)
+    if len(sizes) != 2:
+        raise InputError(f"nodes is a count or (sensors, updates), got {nodes!r}")
+    if is_tracing() or torch.compiler.is_compiling():
+        sizes = pinned(sizes)
+    return check_count("nodes", sizes[0]), check_count("nodes", sizes[1])
+
+
+def _tensor(name: str, given: Any) -> Tensor:
+    """A tensor stays where it is, even if the default device is `meta`."""
+    tensor = given if isinstance(given, Tensor) else torch.as_tensor(given, device="cpu")
+    if tensor.is_meta:
+        raise InputError(f'{name} must hold values, got a meta tensor; make it with device="cpu"')
+    return tensor
+
+
+def _sorted(index: Tensor, sensors: int) -> tuple[EdgeList, Tensor]:
+    """The edges, and for each given one the place where it was first given."""
+    codes, merged = torch.unique(index[1] * sensors + index[0], return_inverse=True)
+    places = torch.arange(len(merged), device=merged.device)
+    first = torch.zeros_like(codes).scatter_reduce(0, merged, places, "amin", include_self=False)
+    repeated = None
+    if len(codes) < len(merged):
+        sensor, update = index[:, first[merged] != places][:, 0].tolist()
+        repeated = sensor, update
+    return EdgeList(codes % sensors, codes // sensors, len(merged), first, repeated), first[merged]
+
+
+def _weighted(form: Edges, weights: Tensor, index: Tensor, kept: Tensor) -> Edges:
+    if weights.shape != kept.shape:
+        raise InputError(
+            f"weights must have shape (edges,) = {tuple(kept.shape)}, got {tuple(weights.shape)}"
+        )
+    here = weights.detach().to(index.device)
+    _check_weights(here)
+    if len(clashes := index[:, here[kept] != here].T):
+        sensor, update = clashes[0].tolist()
+        raise InputError(f"the edge {sensor} → {update} is given twice with different weights")
+    assert form.edges.place is not None
+    return _reading(form, weights, form.edges.place)
+
+
+def _reading(form: Edges, weights: Tensor, lookup: Tensor) -> Edges:
+    """`form` weighted by `weights.flatten()[lookup]`: a copy, unless they learn."""
+    if weights.requires_grad or isinstance(weights, torch.nn.Parameter):
+        return dataclasses.replace(form, values=weights, lookup=lookup)
+    return dataclasses.replace(form, values=widened(weights).to(lookup.device).flatten()[lookup])
+
+
+def _check_weights(weights: Tensor) -> None:
+    if len(wrong := weights[~((weights >= 0) & weights.isfinite())]):
+        raise InputError(f"edge weights must be finite and not negative, got {wrong[0].item()}")

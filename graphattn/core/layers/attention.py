@@ -1,0 +1,350 @@
+"""The attention layer: build a graph, pass messages, project."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from graphattn.core.backends.dispatch import check_backend
+from graphattn.core.forms.base import Form, Grid
+from graphattn.core.graphs import scope
+from graphattn.core.graphs.builders import Fixed, GraphLike, Tiled, as_builder
+from graphattn.core.graphs.builders.heads import Heads, Tokens, build, reads_of, unweighted
+from graphattn.core.graphs.graph import Graph, form_of
+from graphattn.core.layers.linear import quickly
+from graphattn.core.layers.places import rotated
+from graphattn.core.layers.position import bias_for, make_bias
+from graphattn.core.layers.probe import pattern_of
+from graphattn.core.layers.tokens import Nodes, as_edge_features, as_nodes
+from graphattn.core.operators import OPERATORS
+from graphattn.core.operators.arguments import check_shared
+from graphattn.core.operators.base import declared
+from graphattn.core.tensors.checks import check_alike, check_device
+from graphattn.core.tensors.heads import with_heads
+from graphattn.core.tensors.precision import autocasting
+from graphattn.core.tensors.private import uncompiled_on_old_torch
+from graphattn.errors import InputError, by, check_count, check_probability
+from graphattn.patterns.limits import check_grid
+from graphattn.support.registry import Named
+
+
+class GraphAttention(nn.Module):
+    """Multi-head attention on any graph, with any operator.
+
+    The layer holds only parameters that learn: no Q and K unless the builder or the operator reads
+    them, position bias only if the operator takes one, and no calibration or edge weights for an
+    operator that ignores those, as `dot` does.
+
+    Args:
+        dim: The width of the input.
+        heads: The number of heads; it must divide `out_dim`.
+        graph: A pattern, a builder such as `TopK`, a finished `Graph`, or a name: one of the
+            gallery, `"full"`, `"knn"`, `"routed"` or a registered builder. A list has one of those
+            for each head. With None, each call brings its graph.
+        op: `"dot"`, `"gat"`, `"gcn"`, `"gin"`, a registered name, or an `Operator`.
+        bias: Position bias: `"pair"` learns a number for each pair of cells of a kernel,
+            `"relative"` one for each offset, `"alibi"` is fixed and falls with distance, and
+            `"none"` or None has none. `"auto"` is `"pair"` for `dot` on a pattern.
+        grid: The grid to assume for input of shape `(batch, nodes, dim)`. Full attention makes its
+            position bias for this grid.
+        global_tokens: How many nodes before the grid's hear and are heard by all.
+        dropout: The probability of dropping an edge's attention in training.
+        backend: As in `attention`.
+        rope: Whether to rotate q and k by their place on each axis of the grid.
+        kv_heads: Fewer heads for K and V, each shared by a group of consecutive heads.
+        out_dim: The width of the output, and of the joined heads. By default, `dim`.
+        project: If False, return the joined heads, with no output projection and no ReLU.
+        edge_dim: The width of `edge_features`, from which it learns a bias for each edge and head.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> from graphattn.patterns import octagon
+        >>> pat = ga.GraphAttention(96, heads=3, graph=octagon())
+        >>> gha = ga.GraphAttention(96, heads=3, graph=ga.TopK(0.3), op="gat")
+        >>> gha(pat(torch.randn(2, 5, 9, 96))).shape
+        torch.Size([2, 5, 9, 96])
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        graph: GraphLike | None,
+        op: Named | nn.Module = "dot",
+        *,
+        bias: str | None = "auto",
+        grid: Sequence[int] | None = None,
+        global_tokens: int = 0,
+        dropout: float = 0.0,
+        backend: str = "auto",
+        rope: bool = False,
+        kv_heads: int | None = None,
+        out_dim: int | None = None,
+        project: bool = True,
+        edge_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.heads = check_count("dim", dim), check_count("heads", heads)
+        self.out_dim = dim if out_dim is None else check_count("out_dim", out_dim)
+        self.kv_heads = heads if kv_heads is None else check_count("kv_heads", kv_heads)
+        if self.out_dim % heads:
+            width = "dim" if out_dim is None else "out_dim"
+            raise InputError(
+                f"heads must divide {width}, got {width}={self.out_dim} and heads={heads}"
+            )
+        if heads % self.kv_heads:
+            raise InputError(
+                f"kv_heads must divide heads, got kv_heads={kv_heads} and heads={heads}"
+            )
+        check_backend(backend)
+        self.backend, self.rope, self.edge_dim = backend, bool(rope), edge_dim
+        self.grid = None if grid is None else check_grid(grid)
+        self.global_tokens = check_count("global_tokens", global_tokens, 0)
+        self.dropout = check_probability("dropout", dropout)
+        head_dim = self.out_dim // heads
+
+        self.op = op if isinstance(op, nn.Module) else OPERATORS.create(op, heads, head_dim)
+        if not declared(self.op, "attends"):
+            self._check_used([], self.dropout, edge_dim is not None)
+        self.builder = None if graph is None else as_builder(graph)
+        if self.builder is not None and not declared(self.op, "reads_weights"):
+            self.builder = unweighted(self.builder)
+        if isinstance(self.builder, Heads):
+            self.builder.check(heads)
+        if isinstance(graph, Graph) and graph.grid is not None:
+            self.grid, self.global_tokens = self.grid or graph.grid, form_of(graph).global_tokens
+        self.bias_kind = bias or "none"
+        self.bias = make_bias(self.bias_kind, self._patterns(), heads, self.grid)
+
+        reads = "input" if self.builder is None else reads_of(self.builder)
+        self.q = self.k = None
+        if declared(self.op, "reads_qk") or reads != "input":
+            learns = declared(self.op, "reads_qk") or reads == "qk"
+            self.q = nn.Linear(dim, self.out_dim).requires_grad_(learns)
+            # A bias on K would move all the scores of a row alike, so it could never learn.
+            self.k = nn.Linear(dim, self.kv_heads * head_dim, bias=False).requires_grad_(learns)
+        elif self.rope:
+            raise InputError(
+                "rope=True rotates q and k, which neither this graph nor this op reads"
+            )
+        self.v = nn.Linear(dim, self.kv_heads * head_dim)
+        self.proj = nn.Linear(self.out_dim, self.out_dim) if project else None
+        self.edge = None
+        if edge_dim is not None:
+            self.edge = nn.Linear(check_count("edge_dim", edge_dim), heads, bias=False)
+
+    @uncompiled_on_old_torch
+    def forward(
+        self,
+        x: Tensor,
+        grid: Sequence[int] | None = None,
+        *,
+        mask: Tensor | None = None,
+        return_weights: bool = False,
+        graph: Graph | None = None,
+        context: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        edge_features: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Graph]:
+        """Apply the layer.
+
+        Args:
+            x: `(batch, *grid, dim)`, `(batch, nodes, dim)` with any global tokens first, or
+                `(nodes, dim)`.
+            grid: The grid of flat input.
+            mask: Boolean, shaped as `x` less its last axis; False marks padding, which neither
+                hears nor is heard.
+            return_weights: Also return the graph, weighted by the attention of `dot` and `gat` or
+                by the edge weights of `gcn` and `gin`.
+            graph: A finished graph for this call, in place of the layer's.
+            context: Another node set to be the sensors, shaped as `x` may be: cross-attention.
+            context_mask: Its padding mask.
+            edge_features: `(edges, edge_dim)` or `(batch, edges, edge_dim)`, in the order in which
+                the graph's edges were given.
+
+        Returns:
+            A tensor shaped as `x` with `out_dim` last, and the weighted graph if it was asked for.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> layer = ga.GraphAttention(32, heads=2, graph="cross")
+            >>> y, attention = layer(torch.randn(1, 5, 9, 32), return_weights=True)
+            >>> attention.to_dense().shape
+            torch.Size([1, 2, 45, 45])
+        """
+        finished = (
+            self.builder.graph if graph is None and isinstance(self.builder, Fixed) else graph
+        )
+        updates, sensors = self._nodes(
+            x, grid, mask, context, context_mask, finished, graph is None
+        )
+        tokens, v = self._tokens(updates, sensors)
+        form = self._form(tokens, graph)
+
+        named: dict[str, Any] = {}
+        edge_bias = self._edge_bias(form, edge_features, v)
+        if self.bias is not None and not (graph is None and self._lays_another_pattern(form)):
+            tables, by_edge = bias_for(self.bias, form, updates.grid, sensors.grid, v, self.heads)
+            named["bias"] = tables
+            if by_edge is not None:
+                edge_bias = by_edge if edge_bias is None else edge_bias + by_edge
+        if sensors is not updates and declared(self.op, "takes_own"):
+            named["own"] = self._heads(self.v, updates, self.kv_heads)
+
+        asked = scope.Scope(
+            self.backend,
+            self.dropout if self.training else 0.0,
+            updates.mask,
+            sensors.mask,
+            apart=sensors is not updates,
+            edge_bias=None if edge_bias is None else scope.EdgeBias(edge_bias, form.origin),
+            wants_weights=return_weights,
+        )
+        given = Graph(asked.applied_to(form))
+        out = scope.within(asked, lambda: self.op(given, tokens.q, tokens.k, v, **named))
+        self._check_used(asked.used, asked.dropout, edge_bias is not None)
+        out = rearrange(out, "b h n d -> b n (h d)")
+        if self.proj is not None:
+            out = quickly(self.proj, out)
+            out = F.relu(out) if declared(self.op, "relu") else out
+        out = out.reshape(*x.shape[:-1], out.shape[-1])
+        if not return_weights:
+            return out
+        return out, given if asked.weights is None else Graph(asked.weights)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, heads={self.heads}, backend={self.backend!r}"
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # Format 1 gave a user's builder no position bias, and its weights hold no table.
+        lacks = f"{prefix}v.weight" in state_dict and f"{prefix}bias.tables.0" not in state_dict
+        if lacks and self._bias_is_guessed():
+            warnings.warn(f"{prefix}bias is not among the weights, so it is removed", stacklevel=2)
+            self.bias = None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def _bias_is_guessed(self) -> bool:
+        """Whether it has a position bias only because a trial of its builder gave a pattern."""
+        unknown = not isinstance(self.builder, Tiled | Fixed | Heads)
+        return self.bias is not None and self.bias_kind == "auto" and unknown
+
+    def _lays_another_pattern(self, form: Form) -> bool:
+        bias: Any = self.bias
+        if not self._bias_is_guessed() or bias.fits(form):
+            return False
+        warnings.warn("the builder gave another graph than its pattern, so no bias", stacklevel=2)
+        return True
+
+    def _patterns(self) -> list[str | None] | None:
+        if self.bias_kind == "none" or not declared(self.op, "takes_bias"):
+            return None
+        builders = [] if self.builder is None else [self.builder]
+        sizes = self.heads, self.out_dim // self.heads, self.grid, self.global_tokens
+        return [
+            pattern_of(own, *sizes)
+            for own in (self.builder if isinstance(self.builder, Heads) else builders)
+        ]
+
+    def _nodes(
+        self,
+        x: Tensor,
+        grid: Sequence[int] | None,
+        mask: Tensor | None,
+        context: Tensor | None,
+        context_mask: Tensor | None,
+        finished: Graph | None,
+        own_graph: bool,
+    ) -> tuple[Nodes, Nodes]:
+        """The update nodes and the sensors, which are the same object without a context."""
+        usual, usual_sensors, leaders = self.grid, None, self.global_tokens
+        if finished is not None and form_of(finished).grid is not None:
+            usual = usual if own_graph else finished.grid
+            usual_sensors, leaders = finished.sensor_grid, form_of(finished).global_tokens
+        updates = sensors = as_nodes("x", x, self.dim, mask, grid, usual, leaders)
+        if type(self.v) is nn.Linear:  # a wrapped or quantised one checks its own input
+            check_device("x", x, "the layer", self.v.weight)
+            if x.dtype != self.v.weight.dtype and not autocasting(x.device):
+                raise InputError(f"x is {x.dtype} but the layer is {self.v.weight.dtype}")
+        if context is not None and not (context is x and context_mask is mask):
+            sensors = as_nodes(
+                "context", context, self.dim, context_mask, None, usual_sensors, leaders
+            )
+            check_alike("context", sensors.features, "x", updates.features, "batch")
+        elif context is None and context_mask is not None:
+            raise InputError("context_mask= needs context=; the mask of x is mask=")
+        if finished is not None:
+            _check_grid(usual, updates.grid, "x")
+            _check_grid(None if sensors is updates else usual_sensors, sensors.grid, "context")
+        return updates, sensors
+
+    def _tokens(self, updates: Nodes, sensors: Nodes) -> tuple[Tokens, Tensor]:
+        """What the builder and the operator read, and the values."""
+        split = self.heads if self.dim % self.heads == 0 else 1
+        q = k = rearrange(updates.features, "b n (h d) -> b h n d", h=split)
+        if sensors is not updates:
+            k = rearrange(sensors.features, "b n (h d) -> b h n d", h=split)
+        inputs = q, k
+        if self.q is not None and self.k is not None:
+            q = self._heads(self.q, updates, self.heads)
+            k = self._heads(self.k, sensors, self.kv_heads)
+        if self.rope:
+            q, k = rotated(q, updates.grid, updates.grid), rotated(k, sensors.grid, updates.grid)
+        tokens = Tokens(q, k, *inputs, updates.grid, mask=updates.mask)
+        if sensors is not updates:
+            tokens = tokens._replace(sensor_grid=sensors.grid, sensor_mask=sensors.mask)
+        return tokens, self._heads(self.v, sensors, self.kv_heads)
+
+    def _heads(self, projection: nn.Module, nodes: Nodes, heads: int) -> Tensor:
+        projected = quickly(projection, nodes.features)
+        return with_heads(rearrange(projected, "b n (h d) -> b h n d", h=heads), self.heads)
+
+    def _form(self, tokens: Tokens, graph: Graph | None) -> Form:
+        if graph is not None:
+            form = form_of(graph)
+        elif self.builder is not None:
+            form = build(self.builder, tokens)
+        else:
+            raise InputError("the layer was made with graph=None, so each call needs graph=")
+        if tokens.sensor_grid is None and not form.one_set:
+            raise InputError(
+                f"the graph has {form.sensors:,} sensors and {form.updates:,} updates, so the "
+                "layer needs the sensors as context="
+            )
+        if form.grid is not None:
+            return form
+        return dataclasses.replace(
+            form, grid=tokens.grid, sensor_grid=tokens.sensor_grid or tokens.grid
+        )
+
+    def _edge_bias(self, form: Form, features: Tensor | None, v: Tensor) -> Tensor | None:
+        """`(edges as they were given, batch or 1, heads)`."""
+        if self.edge is None and features is None:
+            return None
+        if self.edge is None:
+            raise InputError("edge_features= needs a layer that was made with edge_dim=")
+        features = as_edge_features(features, self.edge_dim, v)
+        check_shared(form, "edge_features=")
+        bias: Tensor = self.edge(features)
+        return bias[:, None] if bias.ndim == 2 else bias.transpose(0, 1)
+
+    def _check_used(self, used: list[str], dropout: float, edge_bias: bool) -> None:
+        name = type(self.op).__name__
+        if dropout and "dropout" not in used:
+            raise InputError(f"the operator {name} has no attention to drop, got dropout={dropout}")
+        if edge_bias and "edge_bias" not in used:
+            raise InputError(
+                f"the operator {name} takes no softmax, so edge features cannot bias it"
+            )
+
+
+def _check_grid(expected: Grid | None, grid: Grid, name: str) -> None:
+    if expected is not None and len(expected) > 1 and grid != expected:
+        raise InputError(
+            f"the layer's graph is for a {by(expected)} grid, got {by(grid)} as {name}"
+        )

@@ -1,0 +1,44 @@
+"""Operators: modules that pass messages on a graph by calling the two primitives."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+
+from graphattn.core.operators.base import Operator
+from graphattn.core.operators.dot import Dot
+from graphattn.core.operators.gat import GAT
+from graphattn.core.operators.gcn import GCN
+from graphattn.core.operators.gin import GIN
+from graphattn.support.registry import Registry
+
+__all__ = ["OPERATORS", "Operator", "register_operator"]
+
+Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
+
+OPERATORS: Registry[nn.Module] = Registry(
+    "operator", {"dot": Dot, "gat": GAT, "gcn": GCN, "gin": GIN}
+)
+
+
+def register_operator(name: str) -> Callable[[Maker], Maker]:
+    """A decorator that names an `Operator` class, for `op=` in layers, models and stored runs.
+
+    Give it as `op="name"`, or as `op={"name": "name", "argument": value}`. The class is called
+    with the number of heads and the head size, and then those arguments.
+
+    Examples:
+        >>> import graphattn as ga
+        >>> @ga.register_operator("sum")
+        ... class Sum(ga.Operator):
+        ...     reads_qk = False
+        ...     def forward(self, graph, q, k, v):
+        ...         return ga.weighted_sum(graph, v)
+        >>> layer = ga.GraphAttention(32, heads=2, graph="octagon", op="sum")
+    """
+
+    def register(maker: Maker) -> Maker:
+        OPERATORS.add(name, maker)
+        return maker
+
+    return register

@@ -1,0 +1,21 @@
+"""Scaled dot-product attention."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from graphattn.core.graphs.graph import Graph
+from graphattn.core.operators.base import Operator
+from graphattn.core.operators.primitives import softmax_sum
+
+
+class Dot(Operator):
+    """`Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ` over the edges into `i`, whatever their weights."""
+
+    reads_weights = False
+    takes_bias = True
+
+    def forward(
+        self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, bias: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        return softmax_sum(graph, v, dot=(q, k), bias=bias)

@@ -1,0 +1,289 @@
+"""The three primitives that every operator rests on, and attention, which is one of them."""
+
+from typing import Literal, overload
+
+from torch import Tensor
+
+from graphattn.core.backends import dispatch
+from graphattn.core.backends.call import Additive, Call, Dot, Given, Own, Score, draw_dropout
+from graphattn.core.backends.weights import weighted_form
+from graphattn.core.forms.base import Form
+from graphattn.core.graphs import scope
+from graphattn.core.graphs.graph import Graph, form_of
+from graphattn.core.graphs.scope import Scope
+from graphattn.core.operators.arguments import (
+    Bias,
+    additive_score,
+    check_nodes,
+    check_shared,
+    dot_score,
+    edge_values,
+)
+from graphattn.core.tensors.checks import check_alike, check_device, check_groups, check_planes
+from graphattn.core.tensors.private import uncompiled_on_old_torch
+from graphattn.core.tensors.tracing import pinned
+from graphattn.errors import InputError, check_probability
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    graph: Graph,
+    bias: Bias | None = ...,
+    backend: str = ...,
+    *,
+    dropout: float = ...,
+    return_weights: Literal[False] = ...,
+    edge_bias: Tensor | None = ...,
+    scale: float | None = ...,
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    graph: Graph,
+    bias: Bias | None = ...,
+    backend: str = ...,
+    *,
+    dropout: float = ...,
+    return_weights: Literal[True],
+    edge_bias: Tensor | None = ...,
+    scale: float | None = ...,
+) -> tuple[Tensor, Graph]: ...
+@uncompiled_on_old_torch
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    graph: Graph,
+    bias: Bias | None = None,
+    backend: str = "auto",
+    *,
+    dropout: float = 0.0,
+    return_weights: bool = False,
+    edge_bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor | tuple[Tensor, Graph]:
+    """Scaled dot-product attention along the edges of `graph`: `Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ`.
+
+    Inside a layer's operator, the defaults of `backend` and `dropout` mean the layer's.
+
+    Args:
+        q: `(batch, heads, graph.updates, head_dim)`, with any strides.
+        k: `(batch, heads, graph.sensors, head_dim)`. With fewer heads than `q`, each serves a group
+            of consecutive ones.
+        v: As `k`; its `head_dim` may differ.
+        graph: Who hears whom. A node that hears nobody receives zero.
+        bias: For a pattern, `(heads, update cells, sensor cells)`, each in row-major order of the
+            kernel, or a sequence of those for several kernels.
+        backend: `"auto"`, `"reference"`, `"torch"`, `"dgl"`, `"numba"` or `"triton"`.
+        dropout: The probability of dropping each edge's attention.
+        return_weights: Also return the graph weighted by the attention, before dropout.
+        edge_bias: `(heads, edges)` or `(batch, heads, edges)` to add to the scores, in the order of
+            `graph.edges()`.
+        scale: What to multiply `q·k` by, in place of `1/√d`.
+
+    Returns:
+        `(batch, heads, graph.updates, head_dim)`, and the weighted graph if it was asked for.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> q, k, v = torch.randn(3, 2, 4, 5 * 9, 32)
+        >>> graph = ga.Graph.from_pattern("octagon", grid=(5, 9))
+        >>> out, weighted = ga.attention(q, k, v, graph, return_weights=True)
+        >>> out.shape, weighted.weights.shape
+        (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 663]))
+    """
+    asked, form = _in_scope(graph)
+    score = _dot(form, v, q, k, scale, bias)
+    call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
+    out = _run(asked, call, backend)
+    return (out, Graph(weighted_form(call))) if return_weights else out
+
+
+@uncompiled_on_old_torch
+def edge_scores(
+    graph: Graph, q: Tensor, k: Tensor, *, scale: float | None = None, backend: str | None = None
+) -> Tensor:
+    """`qᵢ·kⱼ/√d` on each edge, to make a score of one's own from.
+
+    Args:
+        graph: One whose edges the whole batch shares, such as a pattern or an edge list.
+        q: As in `attention`.
+        k: As in `attention`.
+        scale: What to multiply `q·k` by, in place of `1/√d`.
+        backend: As in `attention`. By default the layer's, or else `"auto"`.
+
+    Returns:
+        `(batch, heads, edges)` in the order of `graph.edges()`, with 0 on the edges of padding.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> x = torch.tensor([1.0, 3.0]).view(1, 1, 2, 1)
+        >>> ga.edge_scores(ga.Graph.full(2), x, x).flatten()
+        tensor([1., 3., 3., 9.])
+    """
+    asked, form = _in_scope(graph)
+    check_shared(form, "edge_scores")
+    call = _checked(form, "scores", dot_score(form, q, k, scale), k, q.shape[1])
+    return dispatch.run(call, _backend(asked, backend))
+
+
+@uncompiled_on_old_torch
+def softmax_sum(
+    graph: Graph,
+    v: Tensor,
+    *,
+    dot: tuple[Tensor, Tensor] | None = None,
+    additive: tuple[Tensor, Tensor] | None = None,
+    bias: Bias | None = None,
+    backend: str | None = None,
+    scores: Tensor | None = None,
+    edge_bias: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`Σⱼ softmaxⱼ(scoreᵢⱼ) vⱼ` over the edges into each node `i`, with one kind of score.
+
+    Args:
+        graph: Who hears whom.
+        v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
+        dot: `(q, k)` for the score `qᵢ·kⱼ/√d + bias`, which ignores the edges' weights.
+        additive: `(s, t)`, each `(batch, heads, nodes)`, for `log wᵢⱼ + LeakyReLU₀.₂(sᵢ + tⱼ)`.
+        bias: As in `attention`; only with `dot`.
+        backend: As in `attention`. By default the layer's, or else `"auto"`.
+        scores: Any scores, as `(heads, edges)` or `(batch, heads, edges)` in the order of
+            `graph.edges()`. −∞ removes an edge. They ignore the edges' weights.
+        edge_bias: As in `attention`; with any kind of score.
+        scale: As in `attention`; only with `dot`.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> v, even = torch.tensor([1.0, 2.0, 6.0]).view(1, 1, 3, 1), torch.zeros(1, 1, 3)
+        >>> ga.softmax_sum(ga.Graph.full(3), v, additive=(even, even)).flatten()
+        tensor([3., 3., 3.])
+    """
+    asked, form = _in_scope(graph)
+    kinds = sum([kind is not None for kind in (dot, additive, scores)])
+    if kinds != 1 or (dot is None and (bias is not None or scale is not None)):
+        raise InputError(
+            "give either dot=(q, k), with any bias and scale, or additive=(s, t), or scores="
+        )
+    check_nodes(form, "sensor", "v", v)
+    score: Dot | Additive | Given
+    if dot is not None:
+        score = _dot(form, v, dot[0], dot[1], scale, bias)
+    elif additive is not None:
+        score = additive_score(form, additive, v)
+    else:
+        score = Given(edge_values(form, "scores=", scores, v))
+    return _run(asked, _softmax_call(asked, form, score, v, edge_bias, 0.0), backend)
+
+
+@uncompiled_on_old_torch
+def weighted_sum(
+    graph: Graph,
+    v: Tensor,
+    *,
+    self_loops: bool = True,
+    backend: str | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """`Σⱼ wᵢⱼ vⱼ` over the edges into each node `i`; `w` is 1 on an unweighted graph.
+
+    Args:
+        graph: Who hears whom.
+        v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
+        self_loops: Whether an edge from a node to itself counts. Two node sets have none.
+        backend: As in `attention`. By default the layer's, or else `"auto"`.
+        weights: `(heads, edges)` or `(batch, heads, edges)` of any sign, in the order of
+            `graph.edges()`, in place of the graph's own. A layer's dropout acts on them.
+
+    Examples:
+        >>> import torch, graphattn as ga
+        >>> v = torch.tensor([1.0, 2.0, 6.0]).view(1, 1, 3, 1)
+        >>> ga.weighted_sum(ga.Graph.full(3), v, self_loops=False).flatten()
+        tensor([8., 7., 3.])
+    """
+    asked, form = _in_scope(graph)
+    check_nodes(form, "sensor", "v", v)
+    score = Own() if weights is None else Given(edge_values(form, "weights=", weights, v))
+    call = _checked(form, "weighted_sum", score, v, _heads(form, score, v))
+    call = call._replace(self_loops=bool(self_loops) or not form.one_set)
+    return _run(asked, call if weights is None else _with_dropout(asked, call, 0.0), backend)
+
+
+def _in_scope(graph: Graph) -> tuple[Scope, Form]:
+    asked = scope.current()
+    return asked, asked.applied_to(form_of(graph))
+
+
+def _backend(asked: Scope, backend: str | None) -> str:
+    return asked.backend if backend is None or backend == "auto" else backend
+
+
+def _dot(
+    form: Form, v: Tensor, q: Tensor, k: Tensor, scale: float | None, bias: Bias | None
+) -> Dot:
+    score = dot_score(form, q, k, scale, bias)
+    check_nodes(form, "sensor", "v", v)
+    check_alike("v", v, "q", q, "batch")
+    return score
+
+
+def _softmax_call(
+    asked: Scope,
+    form: Form,
+    score: Dot | Additive | Given,
+    v: Tensor,
+    edge_bias: Tensor | None,
+    dropout: float,
+) -> Call:
+    for bias in (edge_bias, asked.bias_on(form)):
+        if bias is not None:
+            bias = edge_values(form, "edge_bias=", bias, v)
+            check_planes({"edge_bias=": bias}, v, _heads(form, score, v))
+            bias = bias if score.on_edges is None else score.on_edges + bias
+            score = Given(bias) if isinstance(score, Given) else score._replace(edge_bias=bias)
+    call = _checked(form, "softmax_sum", score, v, _heads(form, score, v))
+    return _with_dropout(asked, call, dropout)
+
+
+def _heads(form: Form, score: Score, v: Tensor) -> int:
+    """The heads of the result: the update nodes', or else the most that anything has."""
+    if isinstance(score, Dot | Additive):
+        return score[0].shape[1]
+    most = (
+        len(form.parts) or form.planes()[1] if score.on_edges is None else score.on_edges.shape[1]
+    )
+    return most if most % v.shape[1] == 0 else v.shape[1]
+
+
+def _checked(form: Form, primitive: str, score: Score, v: Tensor, heads: int) -> Call:
+    heads = pinned([heads])[0]
+    check_groups("v", v, "the result", heads)
+    tensors = form.batch_tensors()
+    for name, tensor in tensors.items():
+        check_device(name, tensor, "v", v)
+    if score.on_edges is not None:
+        tensors["the tensor of values on edges"] = score.on_edges
+    check_planes(tensors, v, heads)
+    if form.parts and len(form.parts) != heads:
+        raise InputError(f"there is a graph for each of {len(form.parts)} heads, got {heads} heads")
+    return Call(form, primitive, score, v, heads)
+
+
+def _with_dropout(asked: Scope, call: Call, dropout: float) -> Call:
+    asked.used.append("dropout")
+    if not (rate := dropout or asked.dropout):
+        return call
+    updates = call.v.shape[0], call.heads, call.form.updates
+    return call._replace(dropout=draw_dropout(rate, updates, call.form.sensors, call.v))
+
+
+def _run(asked: Scope, call: Call, backend: str | None) -> Tensor:
+    if asked.wants_weights:
+        asked.weights = weighted_form(call)
+    return dispatch.run(call, _backend(asked, backend))

@@ -1,0 +1,81 @@
+"""Plan once, then reuse: caches that keep nothing of a trace, a transform or inference mode."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+
+from graphattn.core.tensors.private import constant
+from graphattn.core.tensors.tracing import aside, is_eager
+
+P = ParamSpec("P")
+Plan = TypeVar("Plan")
+
+CACHE_SIZE = 32
+
+EMPTIERS: list[Callable[[], None]] = []
+"""What `empty_cache` calls."""
+
+
+def empty_cache() -> None:
+    """Free the index tables of the patterns used so far, and the CPU kernels' idle memory.
+
+    Nothing else changes: what is needed again is made again.
+
+    Examples:
+        >>> import graphattn as ga
+        >>> ga.empty_cache()
+    """
+    for empty in EMPTIERS:
+        empty()
+
+
+def cached(function: Callable[P, Plan]) -> Callable[P, Plan]:
+    """A bounded cache that `empty_cache` empties."""
+    wrapped = functools.lru_cache(CACHE_SIZE)(function)
+    EMPTIERS.append(wrapped.cache_clear)
+    return cast(Callable[P, Plan], wrapped)
+
+
+def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
+    """Cache a function of hashable, positional arguments that returns tensors."""
+    build: Callable[..., Plan] = function
+    kept = cached(lambda *args: aside(build, *args))
+
+    @constant
+    def plan(*args: Any) -> Plan:
+        if type(torch.empty(0)) is not torch.Tensor:  # fake tensors must not outlive their trace
+            return build(*args)
+        return kept(*args)
+
+    plan.__doc__ = function.__doc__
+    return cast(Callable[P, Plan], plan)
+
+
+def lasting(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, or a copy that a training step can keep if it was made in inference mode."""
+    if torch.compiler.is_compiling() or not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
+
+
+class Plans:
+    """What has been derived from one graph's own tensors. A copy or a pickle starts empty."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plans, ()
+
+    def get(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
+        """`make()`, which must carry no gradient, made once for each `key`."""
+        if key not in self._kept:
+            if not is_eager():
+                return make()
+            with torch.inference_mode(False):  # or a training step could not save the tensors
+                self._kept[key] = make()
+        plan: Plan = self._kept[key]
+        return plan

@@ -1,6 +1,0 @@
-"""Labelled images: finding them, reading them and serving them in augmented batches."""
-
-from graphattn.data.dataset import Dataset
-from graphattn.data.sources import open_dataset
-
-__all__ = ["Dataset", "open_dataset"]

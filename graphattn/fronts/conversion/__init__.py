@@ -1,0 +1,1 @@
+"""Converting pretrained models, so that their attention runs on graphs."""

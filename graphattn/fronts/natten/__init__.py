@@ -1,0 +1,1 @@
+"""Neighbourhood attention behind NATTEN's names, which `graphattn.natten` exports."""

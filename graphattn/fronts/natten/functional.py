@@ -1,0 +1,126 @@
+"""The functions of NATTEN 0.21."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from graphattn.errors import InputError, check_choice
+from graphattn.fronts.natten.fused import attend
+from graphattn.fronts.natten.window import Flags, Sizes, make_window
+
+__all__ = ["na1d", "na2d", "na3d"]
+
+TUNING = (
+    *("backend", "q_tile_shape", "kv_tile_shape", "backward_q_tile_shape"),
+    *("backward_kv_tile_shape", "backward_kv_splits", "backward_use_pt_reduction"),
+    *("run_persistent_kernel", "kernel_schedule", "torch_compile"),
+)
+"""The arguments that choose and tune NATTEN's kernels."""
+
+_ATTENTION_TUNING = tuple(name.replace("_shape", "_size") for name in TUNING)
+
+
+def na1d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    is_causal: Flags = False,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    **tuning: Any,
+) -> Tensor:
+    """`na2d` for sequences, on `(batch, length, heads, head_dim)`."""
+    _check_tuning(tuning)
+    window = make_window(1, kernel_size, stride, dilation, is_causal)
+    return attend(window, query, key, value, scale, additional_keys, additional_values)
+
+
+def na2d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    is_causal: Flags = False,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    **tuning: Any,
+) -> Tensor:
+    """Each cell attends to the nearest window of cells that lies wholly on the grid.
+
+    `kernel_size`, `stride`, `dilation` and `is_causal` take one value, or one for each axis.
+
+    Args:
+        query: `(batch, height, width, heads, head_dim)`.
+        key: As `query`. With fewer heads, each serves a group of consecutive ones.
+        value: As `key`; its `head_dim` may differ.
+        kernel_size: The window's side. An even one reaches one cell further back than forward.
+        stride: How many cells in a row share a window; at most `kernel_size`.
+        dilation: The spacing of the window's cells. `kernel_size × dilation` must fit the grid.
+        is_causal: Whether the window ends at the cell, so that it hears no later one.
+        scale: What to multiply `q·k` by, in place of `1/√head_dim`.
+        additional_keys: `(batch, tokens, key heads, head_dim)`, which every cell also attends to.
+        additional_values: Their values.
+        **tuning: NATTEN's `backend`, tile shapes, `attention_kwargs` and the like, which have no
+            effect. `return_lse=True` and unknown names are refused.
+
+    Returns:
+        `(batch, height, width, heads, head_dim of value)`.
+
+    Examples:
+        >>> import torch
+        >>> from graphattn.natten import na2d
+        >>> q, k, v = torch.randn(3, 1, 5, 9, 2, 16)
+        >>> na2d(q, k, v, kernel_size=(3, 4), dilation=(1, 2)).shape
+        torch.Size([1, 5, 9, 2, 16])
+    """
+    _check_tuning(tuning)
+    window = make_window(2, kernel_size, stride, dilation, is_causal)
+    return attend(window, query, key, value, scale, additional_keys, additional_values)
+
+
+def na3d(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = 1,
+    dilation: Sizes = 1,
+    is_causal: Flags = False,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    **tuning: Any,
+) -> Tensor:
+    """`na2d` for video and volumes, on `(batch, depth, height, width, heads, head_dim)`."""
+    _check_tuning(tuning)
+    window = make_window(3, kernel_size, stride, dilation, is_causal)
+    return attend(window, query, key, value, scale, additional_keys, additional_values)
+
+
+def _check_tuning(tuning: Mapping[str, Any]) -> None:
+    if tuning.get("return_lse"):
+        raise InputError(
+            "return_lse=True is not supported; to attend to more tokens in the same softmax, "
+            "pass them as additional_keys and additional_values"
+        )
+    if "rpb" in tuning:
+        raise InputError(
+            "rpb left NATTEN in 0.20; import the function from graphattn.natten.legacy"
+        )
+    _check_names("tuning argument", tuning, (*TUNING, "attention_kwargs", "return_lse"))
+    _check_names(
+        "entry of attention_kwargs", tuning.get("attention_kwargs") or {}, _ATTENTION_TUNING
+    )
+
+
+def _check_names(what: str, given: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for name in given:
+        check_choice(what, name, known)

@@ -1,1 +1,0 @@
-"""Meeting other libraries: pretrained ViTs on our graphs, our models in timm and in ONNX."""

@@ -1,0 +1,1 @@
+"""The two papers' image models, with their data, trainer and pictures."""

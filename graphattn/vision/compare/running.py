@@ -1,0 +1,114 @@
+"""Starting and resuming a comparison."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graphattn.errors import InputError, check_count
+from graphattn.vision.compare.comparison import Comparison, check_seeds
+from graphattn.vision.compare.costs import Costs, measure_costs
+from graphattn.vision.compare.folder import ComparisonFolder, folder_for
+from graphattn.vision.compare.plan import Plan, checksums, make_plan
+from graphattn.vision.compare.report import write_reports
+from graphattn.vision.compare.summary import Summary, summarise
+from graphattn.vision.compare.trials import train_all
+from graphattn.vision.data import open_dataset
+from graphattn.vision.training import Config, Reporter, Stopped
+from graphattn.vision.training.config import MACHINE_SETTINGS
+
+
+def compare(
+    comparison: Comparison,
+    output: str | Path | None = None,
+    *,
+    jobs: int = 1,
+    measure: bool | None = None,
+    reporter: Reporter | None = None,
+) -> Summary:
+    """Train every variant with every seed, and write the results. Finished runs are kept.
+
+    Args:
+        comparison: From `load_comparison`.
+        output: A new folder, or that of an earlier comparison with the same settings, to which
+            this one may add variants and seeds. By default, one under `runs/`.
+        jobs: How many runs train at once, each in a process with its share of the threads.
+        measure: Whether to measure speed and memory. By default, unless that is already done.
+
+    Raises:
+        InputError: A variant, the settings, the data or the folder cannot be used.
+        Stopped: Ctrl-C, SIGTERM or a failed save ended it early.
+    """
+    _check_jobs(jobs)
+    plan = make_plan(comparison)
+    folder = folder_for(plan) if output is None else ComparisonFolder(output)
+    return _run(plan, folder, jobs, measure, reporter or Reporter())
+
+
+def resume(
+    folder: str | Path,
+    changes: Mapping[str, Any] | None = None,
+    *,
+    jobs: int = 1,
+    measure: bool | None = None,
+    reporter: Reporter | None = None,
+) -> Summary:
+    """Continue a comparison to its end, as `compare` would have. It may be finished.
+
+    Args:
+        folder: The comparison's folder.
+        changes: New values for settings that concern the machine, or the `seeds` to train and
+            report now. The plan keeps its others.
+    """
+    _check_jobs(jobs)
+    place, machine = ComparisonFolder(folder), dict(changes or {})
+    plan = place.read_plan()
+    seeds = check_seeds(machine.pop("seeds")) if "seeds" in machine else plan.seeds
+    for name in machine.keys() - set(MACHINE_SETTINGS):
+        raise InputError(f"{name} cannot change in a resume; start a new comparison")
+    config = Config.from_dict(plan.entries[0].settings | machine)
+    dataset = open_dataset(config.data)
+    checksum, contents = checksums(config, dataset)
+    now = replace(plan, seeds=seeds, data_checksum=checksum, contents=contents)
+    if (reason := now.conflict(plan)) == "other images":
+        raise InputError(
+            f"{config.data} is not the data that this comparison began with; give that as --data"
+        )
+    if reason:
+        raise InputError(f"this comparison began with {reason}; restore it, or start a new one")
+    plan = now.with_settings(machine | {"data": dataset.source})
+    return _run(plan, place, jobs, measure, reporter or Reporter())
+
+
+def _check_jobs(jobs: int) -> None:
+    if check_count("jobs", jobs) > (cores := max(os.cpu_count() or 1, 2)):
+        raise InputError(f"jobs can be at most {cores} on this machine, got {jobs}")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("a comparison does not run under torchrun; use --jobs")
+
+
+def _run(
+    plan: Plan, folder: ComparisonFolder, jobs: int, measure: bool | None, reporter: Reporter
+) -> Summary:
+    # Seed by seed, so that a comparison cut short can be reported with fewer seeds.
+    trials = [folder.trial(entry, seed) for seed in plan.seeds for entry in plan.entries]
+    with folder.locked():
+        folder.adopt(plan)
+        reporter.note(f"Comparing {len(plan.entries)} variants in {folder.path}")
+        try:
+            train_all(trials, jobs, reporter)
+        except Stopped as stop:
+            stop.folder = folder.path
+            raise
+        trained = {t.entry.name: t for t in reversed(trials) if t.top1() is not None}
+        costs = Costs.read(folder.costs)
+        if measure is None:
+            measure = not trained.keys() <= costs.by_name.keys()
+        if measure and trained:
+            reporter.note("Measuring speed and memory.")
+            costs = measure_costs(list(trained.values()))
+            costs.write(folder.costs)
+        summary = summarise(plan, folder, costs)
+        write_reports(summary)
+    return summary

@@ -1,0 +1,153 @@
+"""A data set: its classes and its splits."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from graphattn.errors import InputError
+from graphattn.vision.data.collection import Images, Indices, Mask
+from graphattn.vision.images.scale import Scales
+
+# What people call a split, in lower case, and what we call it.
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Labelled images, in splits named `train`, `val` and `test`. Undivided data is all `train`.
+
+    Attributes:
+        source: What `open_dataset` takes to find it again from any folder.
+        classes: The names of the labels.
+        splits: Those that exist. None is empty.
+        flip: Whether mirrored images suit the data, if that is known.
+        notes: What the user should hear about how it was read.
+        scales: What its pixels that are not bytes were taken to mean.
+    """
+
+    source: str
+    classes: tuple[str, ...]
+    splits: dict[str, Images]
+    flip: bool | None = None
+    notes: tuple[str, ...] = ()
+    scales: Scales = field(default_factory=Scales)
+
+    def classes_in(self, split: str) -> list[str]:
+        """The classes that have an image in `split`."""
+        return [self.classes[label] for label in np.unique(self.splits[split].labels)]
+
+    def noting(self, *notes: str) -> Self:
+        """The same data with further notes, each once."""
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def holding_out(self, held: Mask, note: str) -> Self:
+        """The same data with the `held` images of `train` as `val`."""
+        if not held.any():
+            raise InputError(
+                "every class has a single image, so none can be held out for validation"
+            )
+        parts = {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+        splits = self.splits | {name: self.splits["train"].subset(parts[name]) for name in parts}
+        return replace(self, splits={k: v for k, v in splits.items() if len(v)}).noting(note)
+
+    def named_as(self, classes: Sequence[str]) -> Self:
+        """Data whose classes are numbers, as `classes` spells them or else names those places."""
+        own = [plain_number(name) for name in self.classes]
+        if {*self.classes} <= {*classes} or not all(map(str.isdecimal, own)):
+            return self
+        names = {plain_number(name): name for name in classes}
+        if any(map(str.isdecimal, names)):
+            return replace(self, classes=tuple(names.get(n, n) for n in own))
+        names = {n: classes[int(n)] for n in own if len(n) < 10 and int(n) < len(classes)}
+        pairs = [f"{number} = {name}" for number, name in names.items()]
+        note = f"The data's classes are numbers, taken to count from 0: {listed(pairs, 30)}."
+        return replace(self, classes=tuple(names.get(n, n) for n in own)).noting(note)
+
+    def relabelled(self, split: str, classes: Sequence[str], owner: str) -> Images:
+        """A split with its labels counted in `classes`, which are those of `owner`."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        named = self.named_as(classes)
+        if unknown := [name for name in named.classes_in(split) if name not in numbers]:
+            raise InputError(
+                f"the {split} split of {self.source} has {listed(unknown)}, which {owner} lacks; "
+                f"its classes are {listed(classes)}"
+            )
+        table = np.array([numbers.get(name, -1) for name in named.classes], dtype=np.int64)
+        return replace(self.splits[split], labels=table[self.splits[split].labels])
+
+
+def draw(labels: Indices, fraction: float, seed: int, barred: Mask | None = None) -> Mask:
+    """Pick `fraction` of every class: at least one image, but never its last nor a barred one."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    held = np.zeros(len(labels), dtype=bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        free = rows if barred is None else rows[~barred[rows]]
+        held[free[: min(max(1, round(fraction * len(rows))), len(rows) - 1)]] = True
+    return held
+
+
+def draw_distinct(images: Images, fraction: float, seed: int, barred: Mask) -> Mask:
+    """`draw`, keeping an image's copies with it. Where that leaves no choice, the plain `draw`."""
+    contents, labels = images.ids[:, 0], images.labels
+    first = np.sort(np.unique(contents, return_index=True)[1])
+    held = np.isin(contents, contents[first[draw(labels[first], fraction, seed, barred[first])]])
+    usable = held.any() and np.isin(labels[held], labels[~held]).all()
+    return held if usable else draw(labels, fraction, seed)
+
+
+def class_name(text: str) -> str:
+    """One spelling for spaces, and for accents, which macOS stores decomposed."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def plain_number(label: str) -> str:
+    """`1` for `1.0`, `1,0` or `1.0e+00`. Any other label stays, as does the ambiguous `1.000`."""
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]", label) and float(label).is_integer():
+        return str(int(float(label)))
+    whole = re.fullmatch(r"(-?[0-9]+)(?:[.,]00?|\.0{4,})", label)
+    return whole[1] if whole else label
+
+
+def words_in(name: str) -> list[str]:
+    """The words of `seg_train`, `PublicTest` or `val2017`, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", name)]
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name such as `seg_train` or `testset` speaks of, if of just one."""
+    words = (*words_in(name), name.lower())
+    found = {SPLITS.get(re.sub("(set|data)$", "", word)) for word in words} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def number_classes(
+    names: dict[str, list[str]],
+) -> tuple[tuple[str, ...], dict[str, Indices]]:
+    """The classes named in any split, in order, and each split's names as numbers."""
+    found = {name for split in names.values() for name in split}
+    whole = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in found)
+    classes = tuple(sorted(found, key=lambda name: (int(name) if whole else 0, name)))
+    numbers = {name: number for number, name in enumerate(classes)}
+    return classes, {
+        split: np.array([numbers[name] for name in given], dtype=np.int64)
+        for split, given in names.items()
+    }
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    """Names for a message."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(f"'{name}'" for name in names[:most]) + more

@@ -1,0 +1,21 @@
+"""Training, resuming, evaluating and predicting, as the command line does them."""
+
+from graphattn.vision.training.config import Config
+from graphattn.vision.training.config_files import load_config
+from graphattn.vision.training.inference import evaluate, predict
+from graphattn.vision.training.outcome import Outcome
+from graphattn.vision.training.reporter import Reporter
+from graphattn.vision.training.runs import resume, train
+from graphattn.vision.training.stopping import Stopped
+
+__all__ = [
+    "Config",
+    "Outcome",
+    "Reporter",
+    "Stopped",
+    "evaluate",
+    "load_config",
+    "predict",
+    "resume",
+    "train",
+]
