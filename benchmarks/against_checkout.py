@@ -1,6 +1,6 @@
 """This checkout's times against another's, such as a release's, taken in turns in one run.
 
-git worktree add ../released d3a9822
+git worktree add ../released 18fbb9a
 python benchmarks/against_checkout.py ../released [TARGET ...]
 """
 
@@ -23,6 +23,9 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     *((name, {}) for name in ("square", "window", "shifted_window", "halo", "neighbourhood")),
     *((name, {}) for name in ("dilated_neighbourhood", "cross", "hexagon", "disc", "causal")),
     *((name, {}) for name in ("video", "topk", "topk-layer", "gha_s_7_3")),
+    *(("power-law", {"op": op}) for op in ("dot", "gat", "gcn")),
+    *(("topk", {"within": "octagon", "op": op}) for op in ("gat", "gcn")),
+    ("knn", {}),
     ("pat_s", {"batch": 2}),
 ]
 ROUNDS = 12
@@ -51,7 +54,7 @@ def work_of(case: int) -> Any:
 
 
 def turn(case: int) -> float:
-    """The median seconds of a few calls with backward."""
+    """The median seconds of a few calls with backward, by a clock that needs neither checkout."""
     work, times = work_of(case), []
     while sum(times) < TURN_SECONDS:
         start = time.perf_counter()

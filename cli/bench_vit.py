@@ -42,7 +42,11 @@ def run(
     rows = pretrained.compare(vit, images, pixels, exacts, backend)
     machine = {"device": str(vit.device), "dtype": dtype, "threads": torch.get_num_threads()}
     if as_json:
-        results = [row._asdict() | {"seconds": row.seconds._asdict()} for row in rows]
+        results = [
+            row._asdict()
+            | {"seconds": {"median": row.seconds.median, "spread": row.seconds.spread}}
+            for row in rows
+        ]
         show_json({"title": title, **machine, "results": results})
         return
     show(f"{title}\n{vit.device}, {dtype}, {machine['threads']} threads\n")

@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphattn.core.backends.choices import record_paths
-from graphattn.errors import by
+from graphattn.errors import InputError, by
 from graphattn.patterns.limits import check_grid, check_limit
 from graphattn.support.timing import Timing, Work, interleaved, kept_for_backward, peak_memory
 
@@ -17,10 +19,12 @@ OURS = "graphattn"
 
 _MOST_NUMBERS = 2**30
 
+Passes = Mapping[str, Callable[[], Sequence[Tensor]]]
+
 
 @dataclass(frozen=True)
 class Setup:
-    """The sizes of a contest. Those left at None are the target's own."""
+    """The command's options. Those left at None are the target's own."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
@@ -34,6 +38,16 @@ class Setup:
     dropout: float = 0.0
     mask: bool = False
     within: str | None = None
+    tokens: tuple[int, ...] = ()
+    edges: tuple[Path, ...] = ()
+
+    def takes(self, target: str, *options: str) -> None:
+        """Refuse any option that was given and is not among `options`, or one that all take."""
+        for option in fields(self):
+            usable = option.name in ("device", "dtype", "backend", *options)
+            if not usable and getattr(self, option.name) != option.default:
+                flag = "no-bias" if option.name == "bias" else option.name.replace("_", "-")
+                raise InputError(f"--{flag} does not apply to {target}; leave it out")
 
     @property
     def changes_layer(self) -> bool:
@@ -67,17 +81,15 @@ def describe(what: str, grid: tuple[int, ...], batch: int, heads: int, head_dim:
 @dataclass(frozen=True)
 class Contestant:
     name: str
-    forward: Callable[[], Tensor]
-    leaves: Sequence[Tensor]
-    """What the backward pass differentiates."""
+    forward: Callable[[], Any]
+    """It returns a tensor, unless there is neither a backward pass nor a result to compare."""
+    leaves: Sequence[Tensor] | None = None
+    """What the backward pass differentiates. With None, only the forward pass is timed."""
     same_result: bool = True
     """False for a contestant that computes something else and is there for scale."""
     train: Work | None = None
     """What to time as the backward column, if more than forward and backward."""
     compiled: bool = False
-
-
-Check = Callable[[Contestant], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -87,6 +99,14 @@ class Contest:
     """Ours comes first; the others are checked against it."""
     tolerance: float = 1e-4
     """Of the error's norm, as a share of the result's, in float32."""
+    rounds: int = 5
+    """The fewest that are timed, after the round that checks the results."""
+    memory: bool = True
+    """Whether to measure it, which takes two more passes."""
+
+
+Table = Mapping[str, Callable[[], Contest]]
+"""Contests by name. Each is made when its turn comes, so that one at a time is in memory."""
 
 
 @dataclass
@@ -104,73 +124,86 @@ class Row:
     notes: list[str] = field(default_factory=list)
 
 
-def run(contest: Contest, setup: Setup, rounds: int, seconds: float) -> list[Row]:
-    """A row for each contestant. One that cannot run, or disagrees, gets a note and no time."""
+def run(contest: Contest, setup: Setup, seconds: float = 0.0) -> list[Row]:
+    """A row for each contestant. A peer that cannot run, or disagrees, gets a note and no time."""
     tolerance = contest.tolerance if setup.dtype == torch.float32 else 0.1
     rows = {c.name: Row(c.name, c.same_result) for c in contest.contestants}
-    ours = contest.contestants[0]
-    d_out = torch.randn_like(_forward(ours)[0])
-    forwards: dict[str, Work] = {}
-    backwards: dict[str, Work] = {}
-    for check, works in ((_forward, forwards), (functools.partial(_backward, d_out), backwards)):
-        expected = _seeded(check, ours, rows[ours.name])
-        for contestant in contest.contestants:
-            if (row := rows[contestant.name]).notes:
-                continue
-            if note := _trouble(check, contestant, row, expected, tolerance):
-                row.notes.append(note if works is forwards else f"backward {note}")
-            else:
-                own = contestant.train if works is backwards else None
-                works[contestant.name] = own or functools.partial(check, contestant)
-    for name, timing in interleaved(forwards, setup.device, rounds, seconds / 2).items():
+    timed = functools.partial(
+        interleaved, device=setup.device, rounds=contest.rounds, seconds=seconds / 2, warm_up=False
+    )
+
+    forwards: Passes = {c.name: functools.partial(_forward, c) for c in contest.contestants}
+    forwards, (out,) = _agreeing(forwards, rows, tolerance)
+    for name, timing in timed(forwards).items():
         rows[name].forward = timing
-    for name, timing in interleaved(backwards, setup.device, rounds, seconds / 2).items():
+    if contest.contestants[0].leaves is None:
+        return list(rows.values())
+
+    learners = {
+        c.name: c for c in contest.contestants if c.name in forwards and c.leaves is not None
+    }
+    d_out = torch.randn_like(out)
+    backwards: Passes = {
+        name: functools.partial(_backward, c, d_out) for name, c in learners.items()
+    }
+    backwards, _ = _agreeing(backwards, rows, tolerance, "backward ")
+    steps = {name: learners[name].train or work for name, work in backwards.items()}
+    for name, timing in timed(steps, warm_up=any(c.train for c in learners.values())).items():
         rows[name].backward = timing
-    for contestant in (c for c in contest.contestants if c.name in backwards):
-        rows[contestant.name].peak_bytes = peak_memory(backwards[contestant.name], setup.device)
-        if not contestant.compiled:
-            rows[contestant.name].kept_bytes = kept_for_backward(contestant.forward)
+        if contest.memory:
+            rows[name].peak_bytes = peak_memory(steps[name], setup.device)
+        if contest.memory and not learners[name].compiled:
+            rows[name].kept_bytes = kept_for_backward(learners[name].forward)
     return list(rows.values())
 
 
+@torch.no_grad()
 def _forward(contestant: Contestant) -> Sequence[Tensor]:
-    with torch.no_grad():
-        return [contestant.forward()]
+    return [contestant.forward()]
 
 
-def _backward(d_out: Tensor, contestant: Contestant) -> Sequence[Tensor]:
+def _backward(contestant: Contestant, d_out: Tensor) -> Sequence[Tensor]:
     out = contestant.forward()
-    return torch.autograd.grad(out, contestant.leaves, d_out.to(out.dtype))
+    return torch.autograd.grad(out, contestant.leaves or (), d_out.to(out.dtype))
 
 
-def _seeded(check: Check, contestant: Contestant, row: Row) -> Sequence[Tensor]:
-    """The contestant's results, with the dropout that all our back ends draw from one seed."""
+def _agreeing(
+    passes: Passes, rows: Mapping[str, Row], tolerance: float, prefix: str = ""
+) -> tuple[Passes, Sequence[Tensor]]:
+    """Run each pass once. Returns those that agree with the first, and the first one's results."""
+    ours, *peers = passes
+    expected = _seeded(passes[ours], rows[ours])
+    kept = {ours: passes[ours]}
+    for name in peers:
+        row = rows[name]
+        try:
+            results = _seeded(passes[name], row)
+        except Exception as error:  # a peer may fail in any way; the contest goes on without it
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            row.notes.append(f"{prefix}cannot run: {reason[:160]}")
+            continue
+        if row.same_result and (share := _difference(results, expected, tolerance)):
+            row.differs = True
+            row.notes.append(f"{prefix}differs from graphattn by {share:.1e}")
+        else:
+            kept[name] = passes[name]
+    return kept, expected
+
+
+def _seeded(work: Callable[[], Sequence[Tensor]], row: Row) -> Sequence[Tensor]:
+    """The results, with the dropout that all our back ends draw from one seed."""
     torch.manual_seed(0)
     with record_paths() as taken:
-        results = check(contestant)
+        results = work()
     row.paths = list(dict.fromkeys(map(str, taken)))
     return results
 
 
-def _trouble(
-    check: Check,
-    contestant: Contestant,
-    row: Row,
-    expected: Iterable[Tensor],
-    tolerance: float,
-) -> str | None:
-    try:
-        results = _seeded(check, contestant, row)
-    except Exception as error:  # a peer may fail in any way; the contest goes on without it
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        return f"cannot run: {reason[:160]}"
-    if not contestant.same_result:
-        return None
+def _difference(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
+    """The first error beyond `tolerance`, as a share of its result's norm; 0 if there is none."""
     for result, target in zip(results, expected, strict=True):
-        error_norm = float((result.float() - target.float()).norm())
-        if not error_norm <= tolerance * float(target.float().norm()) + 1e-5:
-            row.differs = True
-            return (
-                f"differs from graphattn by {error_norm / float(target.float().norm() + 1e-30):.1e}"
-            )
-    return None
+        error = float((result.float() - target.float()).norm())
+        size = float(target.float().norm())
+        if not error <= tolerance * size + 1e-5:
+            return error / (size + 1e-30)
+    return 0.0

@@ -16,7 +16,7 @@ from graphattn.bench.cores import GRIDS, TOPK_SHARE, TOPK_TOLERANCE
 from graphattn.core.graphs.builders import KNN, GraphLike, Routed, TopK
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.core.layers.linear import PREFER_ONEDNN, quickly
-from graphattn.errors import InputError, by
+from graphattn.errors import by
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import load_pattern
 from graphattn.vision.models import PRESETS, create_model
@@ -121,11 +121,7 @@ def _layer(
 
 def whole_model(name: str, setup: Setup) -> Contest:
     settings = PRESETS[name]
-    if setup.heads or setup.head_dim or not setup.bias or setup.changes_layer:
-        raise InputError(
-            f"{name} has its own layers; leave out --heads, --head-dim, --no-bias, --op, "
-            "--dropout and --mask"
-        )
+    setup.takes(name, "batch", "grid")
     size = setup.grid_or(settings.img_size)
     batch = setup.batch or (8 if max(size) > 64 else 16 if settings.width > 64 else 64)
     ours = create_model(name, img_size=size, backend=setup.backend)

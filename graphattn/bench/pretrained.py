@@ -1,8 +1,7 @@
 """What routed attention gains and costs on a pretrained ViT, for a user's own images."""
 
+import functools
 import inspect
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from graphattn.core.graphs.builders.routed import Routed, exact_count
 from graphattn.core.layers.linear import quickly
 from graphattn.errors import InputError, by
 from graphattn.fronts.conversion.convert import convert, patch_projection
-from graphattn.support.timing import Timing, summary, wait_for
+from graphattn.support.timing import Timing, seconds_of
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models import baseline, huggingface
 
@@ -110,15 +109,15 @@ def compare(
 
     times: dict[str, list[float]] = {name: [] for name in contestants}
     cosines: dict[str, list[tuple[float, float | None]]] = {name: [] for name in contestants}
+    found: dict[str, Features] = {}
+
+    def run(name: str, net: nn.Module, image: Tensor) -> None:
+        found[name] = vit.features(net, image)
+
     for turn in range(max(len(paths), LEAST_ROUNDS)):
-        found = {}
         for name, (net, own_size) in contestants.items():
             image = vit.read(paths[turn % len(paths)], own_size)
-            wait_for(vit.device)
-            start = time.perf_counter()
-            found[name] = vit.features(net, image)
-            wait_for(vit.device)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(seconds_of(functools.partial(run, name, net, image), vit.device))
             if turn < len(paths):
                 cosines[name].append(closeness(found[name], found["original"]))
     return [_row(name, times[name], times["original"], cosines[name]) for name in contestants]
@@ -133,10 +132,9 @@ def _row(
     patches = [own for own, _ in cosines]
     tokens = [own for _, own in cosines if own is not None]
     class_token = sum(tokens) / len(tokens) if tokens else None
-    speed = statistics.median(a / b for a, b in zip(original, seconds, strict=True))
-    return Row(
-        name, summary(seconds), speed, sum(patches) / len(patches), min(patches), class_token
-    )
+    timing = Timing(seconds)
+    speed = Timing(original).over(timing)
+    return Row(name, timing, speed, sum(patches) / len(patches), min(patches), class_token)
 
 
 def _last_tokens(net: Any) -> Callable[[Tensor], Tensor]:

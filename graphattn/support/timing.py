@@ -3,8 +3,8 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,41 +12,58 @@ from torch import Tensor
 Work = Callable[[], object]
 
 
-class Timing(NamedTuple):
-    """In seconds. The spread is the interquartile range."""
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that one piece of work took in each round."""
 
-    median: float
-    spread: float
+    seconds: Sequence[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range."""
+        if len(self.seconds) < 2:
+            return 0.0
+        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
+        return high - low
+
+    def over(self, other: "Timing") -> float:
+        """This time over `other`, as the median of the rounds' ratios, which cancels drift."""
+        return statistics.median(a / b for a, b in zip(self.seconds, other.seconds, strict=True))
+
+
+def seconds_of(work: Work, device: torch.device | str = "cpu") -> float:
+    """The wall time of one call, with all that it queued on `device`."""
+    _wait_for(torch.device(device))
+    start = time.perf_counter()
+    work()
+    _wait_for(torch.device(device))
+    return time.perf_counter() - start
 
 
 def interleaved(
-    works: Mapping[str, Work], device: torch.device | str, rounds: int = 5, seconds: float = 0.0
+    works: Mapping[str, Work],
+    device: torch.device | str,
+    rounds: int = 5,
+    seconds: float = 0.0,
+    warm_up: bool = True,
 ) -> dict[str, Timing]:
-    """Time each of `works` in turn, round after round, so that drift touches all alike.
-
-    After a round to warm up, it runs at least `rounds` rounds and at least `seconds`.
-    """
-    device = torch.device(device)
-    for work in works.values():
-        work()
-    times: dict[str, list[float]] = {name: [] for name in works}
+    """Time each of `works` in turn, for at least `rounds` rounds and at least `seconds`."""
+    if warm_up:
+        for work in works.values():
+            work()
+    names = list(works)
+    times: dict[str, list[float]] = {name: [] for name in names}
     done, deadline = 0, time.perf_counter() + seconds
-    while works and (done < max(rounds, 2) or time.perf_counter() < deadline):
-        names = list(works)
-        turn = done % len(names)
-        for name in names[turn:] + names[:turn]:
-            wait_for(device)
-            start = time.perf_counter()
-            works[name]()
-            wait_for(device)
-            times[name].append(time.perf_counter() - start)
+    while works and (done < rounds or time.perf_counter() < deadline):
+        first = done % len(names)
+        for name in names[first:] + names[:first]:
+            times[name].append(seconds_of(works[name], device))
         done += 1
-    return {name: summary(own) for name, own in times.items()}
-
-
-def summary(seconds: list[float]) -> Timing:
-    low, middle, high = statistics.quantiles(seconds, method="inclusive")
-    return Timing(middle, high - low)
+    return {name: Timing(own) for name, own in times.items()}
 
 
 def peak_memory(work: Work, device: torch.device | str) -> int:
@@ -94,7 +111,7 @@ def kept_for_backward(work: Work) -> int:
     return sum(sizes.values())
 
 
-def wait_for(device: torch.device) -> None:
+def _wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 def rows_of(target, **sizes):
     setup = contest.Setup(CPU, **{"batch": 2} | sizes)
-    rows = contest.run(targets.contest_for(target, setup), setup, rounds=2, seconds=0)
+    rows = contest.run(targets.contest_for(target, setup), setup)
     return [row for row in rows if row.name != "DGL" or "DGL" not in "".join(row.notes)]
 
 
@@ -68,7 +68,7 @@ def test_a_wrong_or_broken_peer_gets_no_time():
         "broken": lambda: x[9],
     }
     chosen = contest.Contest("", [contest.Contestant(*peer, [x]) for peer in peers.items()])
-    ours, wrong, half, broken = contest.run(chosen, contest.Setup(CPU), rounds=2, seconds=0)
+    ours, wrong, half, broken = contest.run(chosen, contest.Setup(CPU))
     assert ours.backward
     assert (wrong.forward, wrong.notes) == (None, ["differs from graphattn by 5.0e-01"])
     assert (bool(half.forward), half.backward) == (True, None)
@@ -113,6 +113,22 @@ def test_results_that_differ_fail_the_command(capsys, monkeypatch):
     assert "differ from those of wrong" in err
 
 
+def test_a_table_sets_each_row_against_its_fastest_peer(capsys, monkeypatch):
+    x = torch.randn(5, requires_grad=True)
+    learning = [contest.Contestant("ours", x.sin, [x]), contest.Contestant("inference", x.sin)]
+    building = [contest.Contestant("ours", dict), contest.Contestant("other", list, None, False)]
+    table = {
+        "Sine": lambda: contest.Contest("of five", learning),
+        "a plan": lambda: contest.Contest("of nothing", building),
+    }
+    monkeypatch.setattr(targets, "table_for", lambda *_: table)
+    lines = run(capsys, "bench", "--seconds", "0")[1].splitlines()
+    assert [line for line in lines if line.startswith("a plan") and "other *" in line]
+    (only,) = json.loads(run(capsys, "bench", "--seconds", "0", "--only", "sin", "--json")[1])
+    assert [bool(row["backward"]) for row in only["results"]] == [True, False]
+    assert "none of the rows: Sine; a plan" in run(capsys, "bench", "--only", "cos")[2]
+
+
 def test_edges_from_a_file(tmp_path):
     pairs = np.array([[0, 1], [1, 2], [4, 2]], dtype=np.uint16)
     np.savez(tmp_path / "directed.npz", edge_index=pairs.T)
@@ -133,7 +149,11 @@ def test_edges_from_a_file(tmp_path):
         ({"edges": np.array([[0, 2**40]])}, [], "limited to"),
         ({"edges": np.array([[0, 1]])}, ["--op", "gta"], "'gat'"),
         ({"edges": np.array([[0, 1]])}, ["--op", "gcn", "--dropout", "0.1"], "no attention"),
-        ({"edges": np.array([[0, 1]])}, ["--within", "cross"], "--within goes with topk"),
+        (
+            {"edges": np.array([[0, 1]])},
+            ["--within", "cross"],
+            "--within does not apply to graph.npz",
+        ),
     ],
 )
 def test_a_bad_edge_list_is_refused(capsys, tmp_path, arrays, options, cause):
