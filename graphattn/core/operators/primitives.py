@@ -20,6 +20,7 @@ from graphattn.core.operators.arguments import (
     edge_values,
 )
 from graphattn.core.tensors.checks import check_alike, check_device, check_groups, check_planes
+from graphattn.core.tensors.precision import autocast
 from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError, check_probability
@@ -69,7 +70,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, Graph]:
     """Scaled dot-product attention along the edges of `graph`: `Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ`.
 
-    Inside a layer's operator, the defaults of `backend` and `dropout` mean the layer's.
+    Inside a layer's operator, the defaults of `backend` and `dropout` mean the layer's. Under
+    autocast, `q`, `k` and `v` take its dtype, as in `scaled_dot_product_attention`.
 
     Args:
         q: `(batch, heads, graph.updates, head_dim)`, with any strides.
@@ -98,6 +100,7 @@ def attention(
         (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 663]))
     """
     asked, form = _in_scope(graph)
+    q, k, v = autocast(q), autocast(k), autocast(v)
     score = _dot(form, v, q, k, scale, bias)
     call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
     out = _run(asked, call, backend)
@@ -128,6 +131,7 @@ def edge_scores(
     """
     asked, form = _in_scope(graph)
     check_shared(form, "edge_scores")
+    q, k = autocast(q), autocast(k)
     call = _checked(form, "scores", dot_score(form, q, k, scale), k, q.shape[1])
     return dispatch.run(call, _backend(asked, backend))
 
@@ -174,7 +178,8 @@ def softmax_sum(
     check_nodes(form, "sensor", "v", v)
     score: Dot | Additive | Given
     if dot is not None:
-        score = _dot(form, v, dot[0], dot[1], scale, bias)
+        v = autocast(v)
+        score = _dot(form, v, autocast(dot[0]), autocast(dot[1]), scale, bias)
     elif additive is not None:
         score = additive_score(form, additive, v)
     else:

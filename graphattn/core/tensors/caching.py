@@ -17,11 +17,15 @@ CACHE_SIZE = 32
 EMPTIERS: list[Callable[[], None]] = []
 """What `empty_cache` calls."""
 
+_captured: dict[int, object] = {}
+"""The plans whose addresses a CUDA graph holds. Nothing tells when it is gone, so they stay."""
+
 
 def empty_cache() -> None:
     """Free the index tables of the patterns used so far, and the CPU kernels' idle memory.
 
-    Nothing else changes: what is needed again is made again.
+    Nothing else changes: what is needed again is made again, and tables that a captured CUDA graph
+    reads are kept.
 
     Examples:
         >>> import graphattn as ga
@@ -47,10 +51,18 @@ def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
     def plan(*args: Any) -> Plan:
         if type(torch.empty(0)) is not torch.Tensor:  # fake tensors must not outlive their trace
             return build(*args)
-        return kept(*args)
+        return outlive_capture(kept(*args))
 
     plan.__doc__ = function.__doc__
     return cast(Callable[P, Plan], plan)
+
+
+def outlive_capture(plan: Plan) -> Plan:
+    """`plan`, which is kept for good if a CUDA graph is being captured, as each replay reads it."""
+    on_cuda = not torch.compiler.is_compiling() and torch.cuda.is_initialized()
+    if on_cuda and torch.cuda.is_current_stream_capturing():
+        _captured[id(plan)] = plan
+    return plan
 
 
 def lasting(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,4 +90,4 @@ class Plans:
             with torch.inference_mode(False):  # or a training step could not save the tensors
                 self._kept[key] = make()
         plan: Plan = self._kept[key]
-        return plan
+        return outlive_capture(plan)

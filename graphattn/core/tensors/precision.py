@@ -24,6 +24,16 @@ def autocasting(device: torch.device) -> bool:
     return bool(torch.is_autocast_cpu_enabled() if device.type == "cpu" else on_cuda)
 
 
+def autocast(x: Tensor) -> Tensor:
+    """`x` as autocast hands it to `scaled_dot_product_attention`: narrowed, unless float64."""
+    castable = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    if not castable or not autocasting(x.device):
+        return x
+    if hasattr(torch, "get_autocast_dtype"):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x.to(torch.get_autocast_cpu_dtype() if x.is_cpu else torch.get_autocast_gpu_dtype())
+
+
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if autocasting(device):
         return torch.autocast(device.type, enabled=False)

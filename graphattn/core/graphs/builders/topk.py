@@ -16,6 +16,7 @@ from graphattn.core.graphs.builders.arguments import check_scores
 from graphattn.core.graphs.builders.fixed import Tiled
 from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.tensors.heads import with_heads
+from graphattn.core.tensors.precision import autocast
 from graphattn.core.tensors.resampling import resample_pairs
 from graphattn.errors import InputError, by, check_choice
 from graphattn.patterns import Pattern
@@ -74,6 +75,7 @@ class TopK(nn.Module):
         grid: Sequence[int] | None = None,
         sensor_grid: Sequence[int] | None = None,
     ) -> Graph:
+        q, k = autocast(q), autocast(k)
         sides = check_scores(q, k, grid, sensor_grid)
         if self.within is None or self.calibration is not None:
             nodes = max(sides["sensors"], sides["updates"])
