@@ -31,7 +31,7 @@ def parse_grid(text: str) -> tuple[int, ...]:
 
 def given_settings(flags: Mapping[str, Any], assignments: list[str] | None) -> dict[str, Any]:
     """The flags that were given, joined with the assignments of `--set`."""
-    from graphattn.vision.training.config_files import parse_assignment
+    from graphattn.vision.training.settings.files import parse_assignment
 
     changes = {key: value for key, value in flags.items() if value is not None}
     for key, value in map(parse_assignment, assignments or ()):

@@ -75,6 +75,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "training":
+        return importlib.import_module("graphattn.training")
     if name not in _HOMES:
         raise AttributeError(f"module 'graphattn' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"graphattn.{_HOMES[name]}"), name)

@@ -9,7 +9,7 @@ from graphattn.errors import InputError
 from graphattn.vision.compare import compare, load_comparison, resume
 from graphattn.vision.compare.folder import ComparisonFolder
 from graphattn.vision.training import train
-from graphattn.vision.training.provenance import Provenance
+from graphattn.vision.training.storage.provenance import Provenance
 
 SMALL = {"epochs": 1, "model.depth": 1, "model.width": 16, "backend": "torch"}
 

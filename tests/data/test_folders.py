@@ -10,7 +10,7 @@ from graphattn.vision.data import open_dataset
 from graphattn.vision.data.dataset import draw
 from graphattn.vision.data.survey import refuse_many, survey
 from graphattn.vision.training import load_config
-from graphattn.vision.training.task import open_task
+from graphattn.vision.training.preparation.task import open_task
 
 
 def task(data, **settings):

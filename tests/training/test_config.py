@@ -4,8 +4,8 @@ import torch
 from graphattn.core.tensors.devices import pick_device
 from graphattn.errors import InputError
 from graphattn.vision.training import load_config
-from graphattn.vision.training.config_files import parse_assignment
-from graphattn.vision.training.optimizer import learning_rate
+from graphattn.vision.training.learning.optimizer import learning_rate
+from graphattn.vision.training.settings.files import parse_assignment
 
 CLEAN = 'data = "my/train/pets"\nlr = 0.01\n[model]\nop = "gcn"\n[augment]\nflip = false\n'
 

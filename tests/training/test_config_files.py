@@ -3,7 +3,7 @@ from samples import Notes
 
 from graphattn.errors import InputError
 from graphattn.vision.training import load_config
-from graphattn.vision.training.config_files import parse_assignment
+from graphattn.vision.training.settings.files import parse_assignment
 
 
 def read(tmp_path, text, reporter=None):

@@ -17,7 +17,8 @@ from graphattn.vision.training import train
 STOP_AND_RESUME = """
 import signal, sys
 import torch.distributed as dist
-from graphattn.vision.training import Stopped, learner, load_config, resume, train
+from graphattn.vision.training import Stopped, load_config, resume, train
+from graphattn.vision.training.learning import learner
 
 dist.init_process_group("gloo")
 update = learner.Learner.update

@@ -10,11 +10,12 @@ from torch.torch_version import TorchVersion
 
 from graphattn.errors import InputError
 from graphattn.support import files
-from graphattn.vision.training import Stopped, loop, resume, train
-from graphattn.vision.training.learner import Learner
-from graphattn.vision.training.machine import check_machine, device_for
-from graphattn.vision.training.run_folder import RunFolder
-from graphattn.vision.training.world import World
+from graphattn.vision.training import Stopped, resume, train
+from graphattn.vision.training.learning import loop
+from graphattn.vision.training.learning.learner import Learner
+from graphattn.vision.training.machine.device import check_machine, device_for
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.storage.folder import RunFolder
 
 
 class Heard(Notes):

@@ -8,9 +8,9 @@ from torch import nn
 import graphattn as ga
 from graphattn.vision.models.parts import hidden_matrices
 from graphattn.vision.training import Config, load_config
-from graphattn.vision.training.config_files import RECIPES
-from graphattn.vision.training.muon import Muon, orthogonalise
-from graphattn.vision.training.optimizer import learning_rate, make_optimizer
+from graphattn.vision.training.learning.muon import Muon, orthogonalise
+from graphattn.vision.training.learning.optimizer import learning_rate, make_optimizer
+from graphattn.vision.training.settings.files import RECIPES
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])

@@ -65,7 +65,9 @@ def test_features_are_what_the_whole_model_would_see_and_resume(hub, tmp_path, m
     with pytest.raises(Stopped):
         train(config, tmp_path / "stopped", reporter=At(1, ctrl_c, 1))
     assert results(resume(tmp_path / "stopped").folder) == results(once.folder)
-    monkeypatch.setattr("graphattn.vision.training.learner.features_of", lambda *args: None)
+    monkeypatch.setattr(
+        "graphattn.vision.training.learning.learner.features_of", lambda *args: None
+    )
     assert train(config, tmp_path / "always").history[-1] == pytest.approx(once.history[-1], 1e-4)
     assert once.history[-1]["skipped"] == 1
 

@@ -11,8 +11,8 @@ from samples import CLASSES, Notes, results, small_config, write_folders, write_
 from graphattn.errors import InputError
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training import evaluate, load_config, predict, resume, train
-from graphattn.vision.training.run_folder import RunFolder
-from graphattn.vision.training.task import open_task
+from graphattn.vision.training.preparation.task import open_task
+from graphattn.vision.training.storage.folder import RunFolder
 
 QUICK = {"epochs": 1, "model__depth": 1, "model__width": 16}
 

@@ -11,9 +11,9 @@ from samples import At, ctrl_c, results, small_config, write_folders, write_npz
 
 from graphattn.errors import InputError
 from graphattn.vision.training import Reporter, Stopped, resume, train
-from graphattn.vision.training.learner import Learner
-from graphattn.vision.training.run_folder import RunFolder
-from graphattn.vision.training.scoring import Scorer
+from graphattn.vision.training.learning.learner import Learner
+from graphattn.vision.training.learning.scoring import Scorer
+from graphattn.vision.training.storage.folder import RunFolder
 
 # Every source of randomness and of state, and a save after each step.
 EVERYTHING = {

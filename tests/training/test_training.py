@@ -13,12 +13,12 @@ from graphattn.errors import InputError
 from graphattn.vision.data.loading import Batch
 from graphattn.vision.models.store import build_model, load, load_classifier
 from graphattn.vision.training import evaluate, load_config, resume, train
-from graphattn.vision.training.learner import Learner
-from graphattn.vision.training.plan import Plan
-from graphattn.vision.training.resolve import resolve
-from graphattn.vision.training.run_folder import RunFolder
-from graphattn.vision.training.task import open_task
-from graphattn.vision.training.world import World
+from graphattn.vision.training.learning.learner import Learner
+from graphattn.vision.training.learning.plan import Plan
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.preparation.resolve import resolve
+from graphattn.vision.training.preparation.task import open_task
+from graphattn.vision.training.storage.folder import RunFolder
 
 CPU = World(torch.device("cpu"))
 

@@ -10,8 +10,8 @@ from graphattn.errors import InputError
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models.store import load, load_classifier
 from graphattn.vision.training import evaluate, load_config, resume, train
-from graphattn.vision.training.config import Distill
-from graphattn.vision.training.distill import Teacher
+from graphattn.vision.training.learning.distill import Teacher
+from graphattn.vision.training.settings.config import Distill
 
 CPU = torch.device("cpu")
 FROZEN = {"lr": 1e-12, "epochs": 1}

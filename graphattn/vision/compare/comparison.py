@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from graphattn.errors import InputError, check_choice, check_count
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.config_files import (
+from graphattn.vision.training.preparation.resolve import inherit
+from graphattn.vision.training.reporter import Reporter
+from graphattn.vision.training.settings.config import Config
+from graphattn.vision.training.settings.files import (
     flatten,
     load_config,
     parse_assignment,
     read_settings,
 )
-from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.resolve import inherit
 
 ATTENTION_OPTIONS = (
     *("pattern", "graph", "op", "bias", "symmetrize", "weights", "calibrate", "readout"),

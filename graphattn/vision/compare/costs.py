@@ -17,9 +17,9 @@ from graphattn.vision.compare.folder import Trial, write_json
 from graphattn.vision.data.loading import Batches, Job
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training import Config
-from graphattn.vision.training.machine import device_for
-from graphattn.vision.training.task import open_task
-from graphattn.vision.training.world import cpu_threads
+from graphattn.vision.training.machine.device import device_for
+from graphattn.vision.training.machine.world import cpu_threads
+from graphattn.vision.training.preparation.task import open_task
 
 ROUNDS = 5
 SECONDS_A_VARIANT = 2.0

@@ -14,7 +14,7 @@ from graphattn.errors import InputError
 from graphattn.support.files import write_atomically
 from graphattn.support.locking import lock_folder
 from graphattn.vision.compare.plan import Entry, Plan
-from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.storage.folder import RunFolder
 
 FORMAT = 1
 

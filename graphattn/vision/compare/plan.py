@@ -11,11 +11,11 @@ from graphattn.vision.compare.comparison import Comparison
 from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.models.size import count_macs, count_parameters
 from graphattn.vision.models.store import ImageClassifier
-from graphattn.vision.training.config import MACHINE_SETTINGS, Config
-from graphattn.vision.training.config_files import flatten
-from graphattn.vision.training.resolve import resolve
-from graphattn.vision.training.run_folder import model_checksum
-from graphattn.vision.training.task import ancestors, open_task, reopen_task
+from graphattn.vision.training.preparation.resolve import resolve
+from graphattn.vision.training.preparation.task import ancestors, open_task, reopen_task
+from graphattn.vision.training.settings.config import MACHINE_SETTINGS, Config
+from graphattn.vision.training.settings.files import flatten
+from graphattn.vision.training.storage.folder import model_checksum
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from graphattn.vision.compare.summary import Summary, summarise
 from graphattn.vision.compare.trials import train_all
 from graphattn.vision.data import open_dataset
 from graphattn.vision.training import Config, Reporter, Stopped
-from graphattn.vision.training.config import MACHINE_SETTINGS
+from graphattn.vision.training.settings.config import MACHINE_SETTINGS
 
 
 def compare(

@@ -16,9 +16,9 @@ from graphattn.errors import InputError
 from graphattn.vision import training
 from graphattn.vision.compare.folder import Trial
 from graphattn.vision.training import Config, Reporter, Stopped
-from graphattn.vision.training.config import MACHINE_SETTINGS
-from graphattn.vision.training.run_folder import RunFolder
-from graphattn.vision.training.stopping import StopRequest
+from graphattn.vision.training.machine.stopping import StopRequest
+from graphattn.vision.training.settings.config import MACHINE_SETTINGS
+from graphattn.vision.training.storage.folder import RunFolder
 
 
 def train_all(trials: Sequence[Trial], jobs: int, reporter: Reporter) -> None:

@@ -12,11 +12,11 @@ from torch import nn
 from graphattn.errors import InputError
 from graphattn.vision.data.torch_datasets import read_torch_datasets
 from graphattn.vision.training import progress, runs
-from graphattn.vision.training.config_files import flatten, load_config
-from graphattn.vision.training.outcome import Outcome
+from graphattn.vision.training.preparation.resolve import as_stored
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.resolve import as_stored
-from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.settings.files import flatten, load_config
+from graphattn.vision.training.storage.folder import RunFolder
+from graphattn.vision.training.storage.outcome import Outcome
 
 # The command's flags that are not named as their settings are.
 _FLAGS = {"pattern": "model.pattern", "graph": "model.graph", "teacher": "distill.teacher"}

@@ -16,11 +16,11 @@ from graphattn.vision.data.torch_datasets import open_named
 from graphattn.vision.images.reading import UnreadableImage, read_image
 from graphattn.vision.images.scale import Scales
 from graphattn.vision.models.store import load_classifier
+from graphattn.vision.training.learning.scoring import Scorer, Scores
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.preparation.task import recall, warn_of_overlap
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.run_folder import run_of
-from graphattn.vision.training.scoring import Scorer, Scores
-from graphattn.vision.training.task import recall, warn_of_overlap
-from graphattn.vision.training.world import World
+from graphattn.vision.training.storage.folder import run_of
 
 _BATCH_IMAGES, _BATCH_PIXELS = 64, 2**22  # `predict` takes as many at a time as both allow
 

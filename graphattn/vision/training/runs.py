@@ -14,19 +14,24 @@ from graphattn.vision.data.torch_datasets import open_named
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models.size import count_parameters
 from graphattn.vision.models.store import ImageClassifier
-from graphattn.vision.training.config import MACHINE_SETTINGS, Config
-from graphattn.vision.training.config_files import flatten
-from graphattn.vision.training.learner import part_of
-from graphattn.vision.training.loop import Loop
-from graphattn.vision.training.machine import STAYS_ON_CPU, borrowed, device_for, stays_on_cpu
-from graphattn.vision.training.outcome import Outcome
-from graphattn.vision.training.provenance import Provenance
-from graphattn.vision.training.records import best_epoch, check_tensorboard
+from graphattn.vision.training.learning.learner import part_of
+from graphattn.vision.training.learning.loop import Loop
+from graphattn.vision.training.machine.device import (
+    STAYS_ON_CPU,
+    borrowed,
+    device_for,
+    stays_on_cpu,
+)
+from graphattn.vision.training.machine.world import World, join_world
+from graphattn.vision.training.preparation.resolve import inherit, resolve
+from graphattn.vision.training.preparation.task import Task, open_task, reopen_task
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.resolve import inherit, resolve
-from graphattn.vision.training.run_folder import Checkpoint, RunFolder, fresh_folder
-from graphattn.vision.training.task import Task, open_task, reopen_task
-from graphattn.vision.training.world import World, join_world
+from graphattn.vision.training.settings.config import MACHINE_SETTINGS, Config
+from graphattn.vision.training.settings.files import flatten
+from graphattn.vision.training.storage.folder import Checkpoint, RunFolder, fresh_folder
+from graphattn.vision.training.storage.outcome import Outcome
+from graphattn.vision.training.storage.provenance import Provenance
+from graphattn.vision.training.storage.records import best_epoch, check_tensorboard
 
 
 class Given(NamedTuple):

@@ -9,7 +9,7 @@ from graphattn.vision.data.dataset import listed
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models import baseline
 from graphattn.vision.models.store import ImageClassifier, load_classifier
-from graphattn.vision.training.config import Distill
+from graphattn.vision.training.settings.config import Distill
 
 _LUMA = (0.299, 0.587, 0.114)  # as Pillow turns colour grey
 

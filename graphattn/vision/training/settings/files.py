@@ -10,8 +10,8 @@ from typing import Any
 
 from graphattn.errors import InputError, check_choice
 from graphattn.support.text import read_text
-from graphattn.vision.training.config import Config
 from graphattn.vision.training.reporter import Reporter
+from graphattn.vision.training.settings.config import Config
 
 RECIPES = Path(__file__).parent / "recipes"
 

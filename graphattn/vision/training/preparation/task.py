@@ -12,9 +12,9 @@ from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.data.collection import Images, Indices, Mask
 from graphattn.vision.data.dataset import draw, draw_distinct, listed
 from graphattn.vision.models import baseline
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.provenance import Provenance
-from graphattn.vision.training.run_folder import model_checksum, run_of
+from graphattn.vision.training.settings.config import Config
+from graphattn.vision.training.storage.folder import model_checksum, run_of
+from graphattn.vision.training.storage.provenance import Provenance
 
 DEFAULT_VAL_FRACTION = 0.1
 

@@ -21,9 +21,9 @@ from graphattn.vision.models.store import (
     load_classifier,
     stated_input,
 )
-from graphattn.vision.training.config import Config
+from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.task import Task
+from graphattn.vision.training.settings.config import Config
 
 # A model with no size of its own takes the data's, up to this side.
 LARGEST_LAPTOP_SIDE = 64

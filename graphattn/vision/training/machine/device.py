@@ -10,8 +10,8 @@ import torch
 from graphattn.core.tensors.devices import check_device_has, pick_device
 from graphattn.errors import InputError
 from graphattn.support.randomness import generators_kept
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.world import World, cpu_threads
+from graphattn.vision.training.machine.world import World, cpu_threads
+from graphattn.vision.training.settings.config import Config
 
 # How CUDA, its libraries, MPS, and the CPU on Unix and on Windows say that memory has run out.
 _NO_MEMORY = (

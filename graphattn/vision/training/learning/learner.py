@@ -16,16 +16,16 @@ from graphattn.errors import InputError, by
 from graphattn.vision.data.loading import Batch
 from graphattn.vision.models.parts import head_of
 from graphattn.vision.models.store import ImageClassifier
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.distill import Teacher
-from graphattn.vision.training.frozen import features_of
-from graphattn.vision.training.machine import check_machine
-from graphattn.vision.training.optimizer import (
+from graphattn.vision.training.learning.distill import Teacher
+from graphattn.vision.training.learning.frozen import features_of
+from graphattn.vision.training.learning.optimizer import (
     load_optimizer_state,
     make_optimizer,
     optimizer_state,
 )
-from graphattn.vision.training.world import World
+from graphattn.vision.training.machine.device import check_machine
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.settings.config import Config
 
 
 class StepResult(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from graphattn.vision.models.store import load
-from graphattn.vision.training.records import best_epoch
+from graphattn.vision.training.storage.records import best_epoch
 
 
 @dataclass(frozen=True)

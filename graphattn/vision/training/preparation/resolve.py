@@ -15,11 +15,11 @@ from graphattn.vision.models.foreign import OWN
 from graphattn.vision.models.parts import hidden_matrices
 from graphattn.vision.models.presets import graph_data, pattern_data
 from graphattn.vision.models.store import ImageClassifier
-from graphattn.vision.training import starting
-from graphattn.vision.training.config import NOT_MODEL_OPTIONS, Config
+from graphattn.vision.training.preparation import starting
+from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.run_folder import run_of
-from graphattn.vision.training.task import Task
+from graphattn.vision.training.settings.config import NOT_MODEL_OPTIONS, Config
+from graphattn.vision.training.storage.folder import run_of
 
 
 def inherit(config: Config, reporter: Reporter) -> Config:

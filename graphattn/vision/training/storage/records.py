@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from graphattn.errors import InputError
-from graphattn.vision.training.config import Config
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.run_folder import RunFolder
+from graphattn.vision.training.settings.config import Config
+from graphattn.vision.training.storage.folder import RunFolder
 
 SECONDS_BETWEEN_CURVES = 60
 

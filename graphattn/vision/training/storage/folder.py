@@ -17,8 +17,8 @@ from graphattn.support.files import PARTIAL, write_atomically
 from graphattn.support.locking import lock_folder
 from graphattn.vision.models.archive import read_archive, write_archive
 from graphattn.vision.models.store import MODEL_FILE
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.config_files import load_config
+from graphattn.vision.training.settings.config import Config
+from graphattn.vision.training.settings.files import load_config
 
 Checkpoint = tuple[dict[str, Any], dict[str, Tensor]]
 

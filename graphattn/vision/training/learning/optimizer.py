@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
 from graphattn.vision.models.parts import hidden_matrices
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.muon import Muon
+from graphattn.vision.training.learning.muon import Muon
+from graphattn.vision.training.settings.config import Config
 
 
 def make_optimizer(model: Any, config: Config) -> Optimizer:

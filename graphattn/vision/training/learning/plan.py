@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 
 from graphattn.vision.data.loading import Job
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.world import World
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.settings.config import Config
 
 
 class Stream(IntEnum):

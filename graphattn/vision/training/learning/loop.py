@@ -15,20 +15,20 @@ from graphattn.vision.data.survey import refuse_many
 from graphattn.vision.data.torch_datasets import varies
 from graphattn.vision.models.parts import head_of
 from graphattn.vision.models.store import ImageClassifier
-from graphattn.vision.training.config import Config
-from graphattn.vision.training.frozen import Features
-from graphattn.vision.training.learner import Learner, StepResult
-from graphattn.vision.training.machine import is_out_of_memory
-from graphattn.vision.training.optimizer import learning_rate
-from graphattn.vision.training.outcome import Outcome
-from graphattn.vision.training.plan import Plan
-from graphattn.vision.training.records import Records, best_epoch
+from graphattn.vision.training.learning.frozen import Features
+from graphattn.vision.training.learning.learner import Learner, StepResult
+from graphattn.vision.training.learning.optimizer import learning_rate
+from graphattn.vision.training.learning.plan import Plan
+from graphattn.vision.training.learning.scoring import Scorer
+from graphattn.vision.training.machine.device import is_out_of_memory
+from graphattn.vision.training.machine.stopping import Stopped, StopRequest
+from graphattn.vision.training.machine.world import World
+from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.reporter import Reporter
-from graphattn.vision.training.run_folder import Checkpoint, RunFolder
-from graphattn.vision.training.scoring import Scorer
-from graphattn.vision.training.stopping import Stopped, StopRequest
-from graphattn.vision.training.task import Task
-from graphattn.vision.training.world import World
+from graphattn.vision.training.settings.config import Config
+from graphattn.vision.training.storage.folder import Checkpoint, RunFolder
+from graphattn.vision.training.storage.outcome import Outcome
+from graphattn.vision.training.storage.records import Records, best_epoch
 
 # Reading a loss makes the host wait for the device, so a GPU's are read several at a time.
 STEPS_UNREAD = {"cpu": 1, "cuda": 10, "mps": 10}

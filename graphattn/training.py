@@ -1,0 +1,5 @@
+"""What `graphattn.train` takes, returns and raises."""
+
+from graphattn.vision.training import Outcome, Reporter, Stopped
+
+__all__ = ["Outcome", "Reporter", "Stopped"]

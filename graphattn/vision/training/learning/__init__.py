@@ -1,0 +1,1 @@
+"""The epochs and their steps."""

@@ -1,0 +1,1 @@
+"""Where a training runs: its device, its peers and the signals that stop it."""

@@ -1,0 +1,1 @@
+"""From settings and data to a task and the model to start from."""
