@@ -30,11 +30,11 @@ def triangle():
     return ga.Graph.from_edge_index(edges, 3, torch.tensor([1.0, 3, 2, 4]))
 
 
-def test_dot_ignores_weights(triangle):
+def test_dot_counts_weights(triangle):
     out = ga.attention(
         column(1, 1, 1), column(0, LN2, LN3), column(6, 12, 18), triangle, backend="reference"
     )
-    torch.testing.assert_close(out, column(0, 6, (6 + 2 * 12 + 3 * 18) / 6))
+    torch.testing.assert_close(out, column(0, 6, (3 * 6 + 2 * 2 * 12 + 4 * 3 * 18) / 19))
 
 
 def test_dot_scales_by_the_root_of_the_head_size():

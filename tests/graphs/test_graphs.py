@@ -14,10 +14,10 @@ def weighted():
     return ga.Graph.from_edge_index(edges, 5, torch.tensor([0.5, 2, 3, 2]))
 
 
-def test_edges_are_a_sorted_set(weighted):
-    assert weighted.to_edge_index().tolist() == [[3, 0, 2], [0, 1, 1]]
-    assert weighted.weights.tolist() == [3, 2, 0.5]
-    assert weighted.to_dense()[1].tolist() == [2, 0, 0.5, 0, 0]
+def test_edges_are_a_sorted_list(weighted):
+    assert weighted.to_edge_index().tolist() == [[3, 0, 0, 2], [0, 1, 1, 1]]
+    assert weighted.weights.tolist() == [3, 2, 2, 0.5]
+    assert weighted.to_dense()[1].tolist() == [4, 0, 0.5, 0, 0]
     sensor, update = ga.Graph.from_pattern("octagon", (5, 9)).edges()
     assert sensor.dtype == torch.int64
     assert ((update * 45 + sensor).diff() > 0).all()
@@ -69,7 +69,6 @@ def test_one_sample_of_a_per_sample_graph():
         ([[0, 1], [1, 2], [2, 3]], None, r"\(2, edges\), got \(3, 2\)"),
         ([[0], [1]], [-1.0], "not negative, got -1"),
         ([[0], [1]], [1.0, 2.0], r"got \(2,\)"),
-        ([[0, 0], [1, 1]], [1.0, 2.0], "0 → 1 is given twice"),
     ],
 )
 def test_bad_edges(edges, weights, message):

@@ -288,7 +288,7 @@ def test_a_parameter_as_weights_is_the_layers_and_learns(source):
     learned = layer(x, return_weights=True)[1].to_dense()[0, 0]
     assert not torch.allclose(learned, matrix)
     assert_close(learned, graph.to_dense().view(6, 6))
-    assert "builder.weights" not in ga.GraphAttention(8, 2, graph, "dot").state_dict()
+    assert "builder.weights" in ga.GraphAttention(8, 2, graph, "dot").state_dict()
 
 
 X, EDGES = torch.zeros(2, *GRID, 8), torch.tensor([[0, 1, 1], [1, 0, 0]])
@@ -305,7 +305,6 @@ def layer(graph="cross", op="dot", **options):
         (lambda: ga.Graph.full((3, 2)).nodes, "3 sensors and 2 updates"),
         (lambda: ga.Graph.full((3, 2)).with_self_loops(), "one node set"),
         (lambda: ga.Graph.from_edge_index(EDGES, (2, 1)), "update numbers run from 0 to 0, got 1"),
-        (lambda: ga.Graph.from_edge_index(EDGES, 2).arrange(torch.ones(3)), "1 → 0 twice"),
         (lambda: ga.Graph.from_pattern("cross", GRID, sensor_grid=5), "2-D but the grid 5 is 1-D"),
         (lambda: ga.Graph.from_points(torch.zeros(5), 2), r"\(nodes, axes\), got \(5,\)"),
         (

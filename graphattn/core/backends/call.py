@@ -32,7 +32,7 @@ class Changes(NamedTuple):
 
 
 class Dot(NamedTuple):
-    """Scores `qᵢ·kⱼ·scale`, plus either bias. They ignore the edges' weights."""
+    """Scores `qᵢ·kⱼ·scale`, plus either bias."""
 
     q: Tensor
     k: Tensor
@@ -57,7 +57,7 @@ class Dot(NamedTuple):
 
 
 class Additive(NamedTuple):
-    """Scores `log wᵢⱼ + LeakyReLU(updateᵢ + sensorⱼ) + edge_bias`, from `(batch, heads, nodes)`."""
+    """Scores `LeakyReLU(updateᵢ + sensorⱼ) + edge_bias`, from `(batch, heads, nodes)`."""
 
     update: Tensor
     sensor: Tensor
@@ -77,7 +77,7 @@ class Additive(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A user's scores or weights, one for each edge. They replace the edges' own weights."""
+    """A user's scores or weights, one for each edge. Weights replace the edges' own."""
 
     values: Tensor
 
@@ -159,6 +159,13 @@ class Call(NamedTuple):
     def key(self) -> tuple[str, str, str]:
         """What a back end's table is looked up by."""
         return self.form.kind, self.primitive, self.score.kind
+
+    @property
+    def weighted(self) -> bool:
+        """Whether the edges' own weights count: as factors, or in a softmax by their logarithm."""
+        if self.primitive != "softmax_sum":
+            return self.score.kind == "own"
+        return self.score.kind != "dot" or not self.form.from_scores
 
 
 def ungrouped(call: Call) -> Call:

@@ -118,7 +118,7 @@ def _per_sample(call: Call) -> Tensor:
         return rearrange(x, "b h n d -> (b h n) 1 d").contiguous()
 
     terms = None
-    if weights is not None and call.score.kind != "dot":
+    if weights is not None and call.weighted:
         terms = weights.to(call.v.dtype).expand_as(exists)[exists][:, None, None]
         terms = terms if call.primitive == "weighted_sum" else log_weights(terms)
     if (bias := getattr(call.form, "sensor_bias", None)) is not None:

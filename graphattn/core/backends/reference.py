@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.backends import routed
+from graphattn.core.backends import edgewise, routed
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Given, Own, prepared
 from graphattn.core.backends.table import Path, Table, per_sample, shared
 from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
@@ -17,7 +17,7 @@ from graphattn.core.tensors.softmax import log_weights, masked_softmax
 
 
 def run(call: Call) -> Tensor:
-    call = prepared(call)
+    call = edgewise.if_needed(prepared(call))
     matrices = call.form.matrices(call.v.device)
     if call.primitive == "scores":
         sensor, update = call.form.edge_list(call.v.device)
@@ -36,6 +36,8 @@ def scores(call: Call, matrices: Matrices) -> Tensor:
     weights = None if matrices.weights is None else matrices.weights.to(call.v.dtype)
     found = _SCORES[call.score.kind](call.score, call.form, weights)
     found = call.v.new_ones(()) if found is None else found
+    if weights is not None and call.weighted and call.primitive == "softmax_sum":
+        found = found + log_weights(weights)
     return (
         found if call.score.on_edges is None else found + call.form.as_matrix(call.score.on_edges)
     )
@@ -109,8 +111,7 @@ def _places(form: Routes) -> tuple[Tensor, Tensor]:
 
 
 def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:
-    logits = F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
-    return logits if weights is None else logits + log_weights(weights)
+    return F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
 
 
 def _given(score: Given, form: Form, weights: Tensor | None) -> Tensor:

@@ -51,6 +51,8 @@ class Form:
     update_mask: Tensor | None = None
     values: Tensor | None = None
     """The tensor that its weights are read from, which a layer learns if it is a parameter."""
+    from_scores: bool = False
+    """Whether its weights come from `q·k`, as Top-k's do, so that `dot` must not count them."""
 
     @property
     def shared(self) -> bool:
@@ -194,17 +196,17 @@ class Form:
         return live
 
     def as_matrix(self, per_edge: Tensor) -> Tensor:
-        """From `(…, edges)` to `(…, update, sensor)`, with 0 where there is no edge."""
+        """From `(…, edges)` to `(…, update, sensor)`, with the sum of each pair's edges."""
         sensor, update = self.edge_list(per_edge.device)
         flat = per_edge.new_zeros(*per_edge.shape[:-1], self.updates * self.sensors)
-        flat = flat.index_copy(-1, update * self.sensors + sensor, per_edge)
+        flat = flat.index_add(-1, update * self.sensors + sensor, per_edge)
         return torch.unflatten(flat, -1, (self.updates, self.sensors))
 
     def sides(self, masks: bool = True) -> dict[str, Any]:
         """The fields that another form on the same nodes has too."""
         fields = ("sensors", "updates", "grid", "sensor_grid", "global_tokens", "apart")
         padding = ("sensor_mask", "update_mask") if masks else ()
-        return {name: getattr(self, name) for name in (*fields, *padding)}
+        return {name: getattr(self, name) for name in (*fields, "from_scores", *padding)}
 
 
 def check_rows(values: Tensor, edges: int) -> None:

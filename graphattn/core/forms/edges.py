@@ -8,28 +8,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.forms.base import Form, check_rows
+from graphattn.core.forms.base import Form, Matrices, check_rows
 from graphattn.core.tensors.caching import Plans
 from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.precision import widened
 from graphattn.errors import InputError
 
+MAX_NODES = 2**31
 ADDED = -1
 """The place, among the edges as they were given, of a self-loop that was added later."""
 
 
 @dataclass(frozen=True, eq=False)
 class EdgeList:
-    """Edges sorted by update and then by sensor. A form shares it with its masked copies."""
+    """Edges sorted by update and then by sensor, with any repeats in the order given.
+
+    A form shares it with its masked copies.
+    """
 
     sensor: Tensor
     update: Tensor
     given: int
-    """How many edges were given, repeated ones included."""
+    """How many edges were given."""
     place: Tensor | None = None
     """Where each edge stood among those; None if they came in this order."""
-    repeated: tuple[int, int] | None = None
-    """An edge that was given twice."""
+    starts: Tensor | None = None
+    """What `by_update` gives first, if the sort has found it already."""
     origin: object = field(default_factory=object)
     plans: Plans = field(default_factory=Plans)
     """The edges as other devices and the back ends hold them."""
@@ -44,6 +48,8 @@ class EdgeList:
 
     def by_update(self, updates: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Where each update node's edges start (and the last one's end), and their sensors."""
+        if self.starts is not None and self.starts.device == device:
+            return self.starts, self.sensor
 
         def search() -> tuple[Tensor, Tensor]:
             sensor, update = (nodes.contiguous() for nodes in self.on(device))
@@ -51,21 +57,29 @@ class EdgeList:
 
         return self.plans.get(("by update", device), search)
 
+    def has_repeats(self) -> bool:
+        return self.plans.get("repeats", lambda: bool(earlier(self.sensor, self.update).any()))
+
     def looped(self, nodes: int) -> tuple["EdgeList", Tensor]:
         """With every self-loop, and for each edge of that list its number here, or `ADDED`."""
         return self.plans.get("looped", lambda: self._looped(nodes))
 
     def _looped(self, nodes: int) -> tuple["EdgeList", Tensor]:
-        codes = self.update * nodes + self.sensor
-        loops = torch.arange(nodes, device=codes.device) * (nodes + 1)
-        joined, merged = torch.unique(torch.cat([codes, loops]), return_inverse=True)
-        number = torch.full_like(joined, ADDED)
-        number[merged[: len(codes)]] = torch.arange(len(codes), device=codes.device)
-        place = number if self.place is None else _pick(self.place, number, ADDED)
-        looped = dataclasses.replace(
-            self, sensor=joined % nodes, update=joined // nodes, place=place, plans=Plans()
+        codes, node = (
+            codes_of(self.sensor, self.update),
+            torch.arange(nodes, device=self.sensor.device),
         )
-        return looped, number
+        before = torch.searchsorted(codes, codes_of(node, node))
+        lacking = node[F.pad(codes, (0, 1), value=-1)[before] != codes_of(node, node)]
+        slots = before[lacking] + torch.arange(len(lacking), device=node.device)
+        number = codes.new_ones(len(codes) + len(lacking)).index_fill(0, slots, 0).cumsum(0) - 1
+        number[slots] = ADDED
+        sensor, update = (
+            _pick(ends, number, 0).index_copy(0, slots, lacking)
+            for ends in (self.sensor, self.update)
+        )
+        place = number if self.place is None else _pick(self.place, number, ADDED)
+        return EdgeList(sensor, update, self.given, place, None, self.origin, Plans()), number
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -118,6 +132,13 @@ class Edges(Form):
         learned = widened(self.values).flatten().to(device)
         return _pick(learned, self.lookup.to(device), 1).clamp(min=0)
 
+    def matrices(self, device: torch.device) -> Matrices:
+        """The repeats of an edge add their weights."""
+        exists, weights = super().matrices(device)
+        if weights is None and self.edges.has_repeats():
+            weights = self.as_matrix(torch.ones(self.edge_count(), device=device))
+        return Matrices(exists, weights)
+
     def live_edges(self, device: torch.device) -> Tensor | None:
         live = super().live_edges(device)
         if self.kept is None:
@@ -125,11 +146,6 @@ class Edges(Form):
         return self.kept != 0 if live is None else (self.kept != 0) & live
 
     def arrange(self, values: Tensor) -> Tensor:
-        if self.edges.repeated:
-            sensor, update = self.edges.repeated
-            raise InputError(
-                f"values on edges need each edge to be given once, got {sensor} → {update} twice"
-            )
         check_rows(values, self.edges.given)
         if self.edges.place is None:
             return values
@@ -159,6 +175,27 @@ class Edges(Form):
             return zeros.scatter_add(-1, node.expand_as(weights), weights)
 
         return summed(update, self.updates), summed(sensor, self.sensors)
+
+
+def codes_of(sensor: Tensor, update: Tensor) -> Tensor:
+    """A number for each edge, by which a list is sorted."""
+    return update * MAX_NODES + sensor
+
+
+def earlier(sensor: Tensor, update: Tensor) -> Tensor:
+    """For each edge of a sorted list, how often it has come before."""
+    codes = codes_of(sensor, update)
+    return torch.arange(len(codes), device=codes.device) - torch.searchsorted(codes, codes)
+
+
+def check_ends(index: Tensor, sensors: int, updates: int) -> None:
+    for side, row, count in (("sensor", index[0], sensors), ("update", index[1], updates)):
+        if len(outside := row[(row < 0) | (row >= count)]):
+            kind = "node" if sensors == updates else side
+            raise InputError(
+                f"in this edge index, {kind} numbers run from 0 to {count - 1}, "
+                f"got {int(outside[0])}"
+            )
 
 
 def listed(form: Form, sensor: Tensor, update: Tensor, values: Tensor | None) -> Edges:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.forms.base import Form, Matrices
+from graphattn.core.forms.edges import earlier
 from graphattn.core.forms.tiles import lay_out
 from graphattn.core.tensors.caching import planned
 from graphattn.errors import InputError
@@ -111,8 +112,13 @@ class PerHead(Form):
 def _union(forms: Sequence[Form], device: torch.device) -> tuple[Tensor, ...]:
     """The sensors and the updates of all the edges, and where each form's stand among them."""
     sensors = forms[0].sensors
-    codes = [update * sensors + sensor for sensor, update in (f.edge_list(device) for f in forms)]
+    lists = [form.edge_list(device) for form in forms]
+    codes = [update * sensors + sensor for sensor, update in lists]
     joined, numbers = torch.unique(torch.cat(codes), return_inverse=True)
+    repeat = torch.cat([earlier(*ends) for ends in lists])
+    copies = torch.zeros_like(joined).scatter_reduce(0, numbers, repeat + 1, "amax")
+    joined = joined.repeat_interleave(copies)
+    numbers = (copies.cumsum(0) - copies)[numbers] + repeat
     return joined % sensors, joined // sensors, *numbers.split([len(own) for own in codes])
 
 

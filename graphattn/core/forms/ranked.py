@@ -30,6 +30,7 @@ class Ranked(Form):
 
     kind: ClassVar[str] = "ranked"
 
+    from_scores: bool = True
     q: Tensor
     k: Tensor
     """With as many heads as `q`."""

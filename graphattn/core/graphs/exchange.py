@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphattn.core.backends.dgl_import import import_dgl
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.edges import earlier
 from graphattn.core.graphs.given import edge_form
 from graphattn.errors import InputError
 
@@ -38,7 +39,7 @@ def to_networkx(form: Form) -> Any:
     sensor, update, weights = _one_graph(form)
     first_update = 0 if form.one_set else form.sensors
     ends = sensor.tolist(), (update + first_update).tolist()
-    result = nx.DiGraph()
+    result = nx.MultiDiGraph() if earlier(sensor, update).any() else nx.DiGraph()
     result.add_nodes_from(range(first_update + form.updates))
     if weights is None:
         result.add_edges_from(zip(*ends, strict=True))
@@ -54,8 +55,10 @@ def from_dgl(graph: Any, weight: str | None) -> Form:
         raise InputError(f"a DGL graph needs one edge type, got {graph.etypes}")
     weights = graph.edata[weight] if weight in graph.edata else None  # noqa: SIM401
     weights = weights.squeeze(1) if weights is not None and weights.ndim == 2 else weights
-    sides = graph.num_src_nodes(), graph.num_dst_nodes()
-    return edge_form(torch.stack(graph.edges()), sides, weights)
+    source, _, target = graph.canonical_etypes[0]
+    sides = graph.num_src_nodes(source), graph.num_dst_nodes(target)
+    one_set = source == target and not graph.is_block
+    return edge_form(torch.stack(graph.edges()), sides[0] if one_set else sides, weights)
 
 
 def to_dgl(form: Form) -> Any:

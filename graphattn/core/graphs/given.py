@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.dense import Dense
-from graphattn.core.forms.edges import EdgeList, Edges
+from graphattn.core.forms.edges import MAX_NODES, EdgeList, Edges
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.picking import check_amount
 from graphattn.core.forms.tiles import Tiles, lay_out
@@ -22,8 +23,6 @@ from graphattn.errors import InputError, check_count
 from graphattn.patterns import Pattern
 from graphattn.patterns.limits import check_limit
 from graphattn.patterns.loading import as_pattern
-
-MAX_NODES = 2**31
 
 Sizes = int | Sequence[int]
 
@@ -45,11 +44,12 @@ def _pattern_text(name: str) -> str:
 
 def full_form(nodes: Sizes) -> Tiles:
     sensors, updates = _sides(nodes)
-    return lay_out("", (updates,), (sensors,), 0)
+    form = lay_out("", (updates,), (sensors,), 0)
+    return dataclasses.replace(form, apart=True) if isinstance(nodes, Sequence) else form
 
 
 def edge_form(edge_index: Any, nodes: Sizes, weights: Any) -> Edges:
-    """Check a user's edges, sort them and merge the repeated ones."""
+    """Check a user's edges, and sort them."""
     sensors, updates = _sides(nodes)
     check_limit("the number of nodes in a graph", max(sensors, updates), MAX_NODES)
     index = _tensor("an edge index", edge_index)
@@ -57,15 +57,11 @@ def edge_form(edge_index: Any, nodes: Sizes, weights: Any) -> Edges:
         raise InputError(f"an edge index has shape (2, edges), got {tuple(index.shape)}")
     if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
         raise InputError(f"an edge index holds integers, got {index.dtype}")
-    for side, row, count in (("sensor", index[0], sensors), ("update", index[1], updates)):
-        if len(outside := row[(row < 0) | (row.long() >= count)]):
-            kind = "node" if sensors == updates else side
-            raise InputError(f"{kind} numbers run from 0 to {count - 1}, got {int(outside[0])}")
-    weights = None if weights is None else _tensor("edge weights", weights)
     with torch.inference_mode(False):  # or no training step could keep them
-        edges, kept = _sorted(index.long(), sensors)
-        form = Edges(sensors=sensors, updates=updates, edges=edges)
-        return form if weights is None else _weighted(form, weights, index, kept)
+        edges = sorted_edges(index.long(), sensors, updates)
+        two_sets = isinstance(nodes, Sequence)
+        form = Edges(sensors=sensors, updates=updates, apart=two_sets, edges=edges)
+        return form if weights is None else _weighted(form, _tensor("edge weights", weights))
 
 
 def dense_form(matrix: Any) -> Form:
@@ -134,28 +130,10 @@ def _tensor(name: str, given: Any) -> Tensor:
     return tensor
 
 
-def _sorted(index: Tensor, sensors: int) -> tuple[EdgeList, Tensor]:
-    """The edges, and for each given one the place where it was first given."""
-    codes, merged = torch.unique(index[1] * sensors + index[0], return_inverse=True)
-    places = torch.arange(len(merged), device=merged.device)
-    first = torch.zeros_like(codes).scatter_reduce(0, merged, places, "amin", include_self=False)
-    repeated = None
-    if len(codes) < len(merged):
-        sensor, update = index[:, first[merged] != places][:, 0].tolist()
-        repeated = sensor, update
-    return EdgeList(codes % sensors, codes // sensors, len(merged), first, repeated), first[merged]
-
-
-def _weighted(form: Edges, weights: Tensor, index: Tensor, kept: Tensor) -> Edges:
-    if weights.shape != kept.shape:
-        raise InputError(
-            f"weights must have shape (edges,) = {tuple(kept.shape)}, got {tuple(weights.shape)}"
-        )
-    here = weights.detach().to(index.device)
-    _check_weights(here)
-    if len(clashes := index[:, here[kept] != here].T):
-        sensor, update = clashes[0].tolist()
-        raise InputError(f"the edge {sensor} → {update} is given twice with different weights")
+def _weighted(form: Edges, weights: Tensor) -> Edges:
+    if weights.shape != (shape := (form.edges.given,)):
+        raise InputError(f"weights must have shape (edges,) = {shape}, got {tuple(weights.shape)}")
+    _check_weights(weights.detach())
     assert form.edges.place is not None
     return _reading(form, weights, form.edges.place)
 

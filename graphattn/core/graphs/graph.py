@@ -83,7 +83,7 @@ class Graph:
 
         Args:
             edge_index: Integers `(2, edges)`. Row 0 is the source (the sensor) and row 1 the target
-                (the update node). A repeated edge counts once, and must have one weight.
+                (the update node). A repeated edge counts each time.
             nodes: The number of nodes, or `(sensors, updates)` for two node sets.
             weights: `(edges,)`, none negative. An `nn.Parameter` becomes a parameter of the layer
                 that is made with the graph; where it falls below 0 it counts as 0.
@@ -163,7 +163,7 @@ class Graph:
     @property
     def nodes(self) -> int:
         """The number of nodes of a graph with one node set."""
-        if self.sensors != self.updates:
+        if not self._form.one_set:
             raise InputError(
                 f"this graph has {self.sensors:,} sensors and {self.updates:,} updates, "
                 "so ask for .sensors or .updates"
@@ -319,7 +319,7 @@ class Graph:
         """The adjacency matrix, with a row for each update node as in an attention mask.
 
         Returns:
-            The weights `(…, updates, sensors)`: 0 where there is no edge, 1 if it has no weight.
+            The weights `(…, updates, sensors)`, summed over repeats; an edge without one has 1.
                 The leading axes are `(batch, heads)` if the graph differs along them.
 
         Examples:
@@ -346,7 +346,7 @@ class Graph:
         return torch.stack(self.edges())
 
     def to_networkx(self) -> Any:
-        """A `networkx.DiGraph`, with any weights under `"weight"`.
+        """A `networkx.DiGraph`, or a `MultiDiGraph` for repeats, with any weights as `"weight"`.
 
         With two node sets, the update nodes are numbered after the sensors.
 

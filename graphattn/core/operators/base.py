@@ -18,8 +18,8 @@ class Operator(nn.Module):
     Attributes:
         reads_qk: Set it to False if the operator ignores `q` and `k`; the layer then makes no
             projections for them unless its builder needs some.
-        reads_weights: Set it to False if it ignores the edges' weights; the layer then holds no
-            parameters that only shape those.
+        reads_weights: Set it to False if it ignores the weights that Top-k gives its edges, as
+            the score `dot` does; the layer then holds no calibration.
         takes_bias: Whether `forward` takes the layer's position bias, as the argument `bias`.
         takes_own: Whether `forward` takes the update nodes' own values, as the argument `own`,
             when the layer has a `context`. Otherwise they are `v`.

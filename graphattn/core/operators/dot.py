@@ -10,7 +10,7 @@ from graphattn.core.operators.primitives import softmax_sum
 
 
 class Dot(Operator):
-    """`Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ` over the edges into `i`, whatever their weights."""
+    """`Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias + log wᵢⱼ) vⱼ`, without the weights that Top-k gives."""
 
     reads_weights = False
     takes_bias = True

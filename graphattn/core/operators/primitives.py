@@ -78,7 +78,8 @@ def attention(
         k: `(batch, heads, graph.sensors, head_dim)`. With fewer heads than `q`, each serves a group
             of consecutive ones.
         v: As `k`; its `head_dim` may differ.
-        graph: Who hears whom. A node that hears nobody receives zero.
+        graph: Who hears whom. A node that hears nobody receives zero. Weights count as in
+            `softmax_sum`.
         bias: For a pattern, `(heads, update cells, sensor cells)`, each in row-major order of the
             kernel, or a sequence of those for several kernels.
         backend: `"auto"`, `"reference"`, `"torch"`, `"dgl"`, `"numba"` or `"triton"`.
@@ -151,15 +152,18 @@ def softmax_sum(
 ) -> Tensor:
     """`Σⱼ softmaxⱼ(scoreᵢⱼ) vⱼ` over the edges into each node `i`, with one kind of score.
 
+    An edge of weight `w` counts as `w` edges: `log w` is added to its score. Only `dot` on a Top-k
+    graph leaves the weights out, since they come from the same products.
+
     Args:
         graph: Who hears whom.
         v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
-        dot: `(q, k)` for the score `qᵢ·kⱼ/√d + bias`, which ignores the edges' weights.
-        additive: `(s, t)`, each `(batch, heads, nodes)`, for `log wᵢⱼ + LeakyReLU₀.₂(sᵢ + tⱼ)`.
+        dot: `(q, k)` for the score `qᵢ·kⱼ/√d + bias`.
+        additive: `(s, t)`, each `(batch, heads, nodes)`, for `LeakyReLU₀.₂(sᵢ + tⱼ)`.
         bias: As in `attention`; only with `dot`.
         backend: As in `attention`. By default the layer's, or else `"auto"`.
         scores: Any scores, as `(heads, edges)` or `(batch, heads, edges)` in the order of
-            `graph.edges()`. −∞ removes an edge. They ignore the edges' weights.
+            `graph.edges()`. −∞ removes an edge.
         edge_bias: As in `attention`; with any kind of score.
         scale: As in `attention`; only with `dot`.
 

@@ -39,10 +39,10 @@ def run(call: Call) -> Tensor:
 def _on_edges(call: Call, form: Edges) -> Tensor | None:
     """`(batch or 1, heads or 1, edges)`: the weights of a sum, or what is added to the scores."""
     values, own = call.score.on_edges, None
-    if call.score.kind in ("own", "additive"):
+    if call.weighted:
         own = form.edge_weights(call.v.device)
     if own is not None:
-        if call.score.kind == "additive":
+        if call.primitive == "softmax_sum":
             own = log_weights(own) if form.kept is None else own.log()
         own = own if own.ndim == 3 else own[None, None]
         values = own if values is None else own + values

@@ -52,7 +52,7 @@ def _run_dense(call: Call) -> Tensor:
     exists, weights = call.form.matrices(call.v.device)
     if call.primitive == "weighted_sum":
         matrix = exists.float() if weights is None else torch.where(exists, weights.float(), 0)
-    elif weights is None or isinstance(call.score, Dot):
+    elif weights is None or not call.weighted:
         matrix = torch.where(exists, call.v.new_zeros((), dtype=torch.float32), -math.inf)
     else:
         matrix = torch.where(exists, log_weights(weights.float()), -math.inf)

@@ -64,9 +64,7 @@ def edge_terms(call: Call) -> Tensor | None:
     terms: Tensor | None = None
     if score.kind == "dot" and score.tables is not None:
         terms = call.form.bias_on_edges(score.tables)
-    elif (
-        score.kind == "additive" and (weights := call.form.edge_weights(call.v.device)) is not None
-    ):
+    elif call.weighted and (weights := call.form.edge_weights(call.v.device)) is not None:
         terms = log_weights(weights.to(call.v.dtype))
     if score.on_edges is not None:
         terms = score.on_edges if terms is None else terms + score.on_edges

@@ -55,7 +55,7 @@ def _run_edges(call: Call) -> Tensor:
     form, device, softmax = call.form, call.v.device, call.primitive == "softmax_sum"
     assert isinstance(form, Edges)
     values = call.score.on_edges
-    if call.score.kind in ("own", "additive") and (own := form.edge_weights(device)) is not None:
+    if call.weighted and (own := form.edge_weights(device)) is not None:
         own = (own if own.ndim == 3 else own[None, None]).float()
         own = log_weights(own) if softmax else own
         values = own if values is None else own + values

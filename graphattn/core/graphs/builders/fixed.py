@@ -52,11 +52,11 @@ class Fixed(nn.Module):
 
     reads = "input"
 
-    def __init__(self, graph: Graph, learns: bool = True) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph, self.weights = graph, None
         values = form_of(graph).values
-        if learns and isinstance(values, nn.Parameter):
+        if isinstance(values, nn.Parameter):
             self.weights, self.first_weights = values, values.detach().clone()
 
     def reset_parameters(self) -> None:
@@ -68,6 +68,3 @@ class Fixed(nn.Module):
         if self.weights is None:
             return self.graph
         return Graph(dataclasses.replace(form_of(self.graph), values=self.weights))
-
-    def unweighted(self) -> "Fixed":
-        return Fixed(self.graph, learns=False)

@@ -1,0 +1,172 @@
+"""Sorting edges by counting: first by sensor, and then, keeping that order, by update node.
+
+Each task counts the keys in its share of the edges, the counts become the tasks' first slots in
+each node's row, and each task then puts its share there. An edge travels as one integer, with its
+other node in the high half and its place among the given edges in the low half.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphattn.core.backends.kernel import Kernel
+from graphattn.core.backends.numba.job import IntsAt, ints_at, skip
+from graphattn.core.backends.numba.launch import launch, task_count
+from graphattn.core.backends.numba.pool import new_floats
+from graphattn.core.backends.numba.simd import inlined, step
+from graphattn.core.forms.edges import check_ends
+
+_STAGES = 7
+_HALF = 32
+_LOW = 2**_HALF - 1
+_EDGES_OF_A_TASK = 2**15
+
+
+class Inputs(NamedTuple):
+    index: Tensor
+    sensors: int
+    updates: int
+
+
+class Job(NamedTuple):
+    tasks: int
+    shares: int
+    first_stage: int
+    stop_stage: int
+    edges: int
+    sensors: int
+    updates: int
+    given: IntsAt
+    """`(2, edges)`."""
+    outside: IntsAt
+    """Set to 1 if a node's number is out of range."""
+    slots: IntsAt
+    """For each share and node, first a count and then the next slot."""
+    sensor_starts: IntsAt
+    starts: IntsAt
+    sensor: IntsAt
+    update: IntsAt
+    """Until the last stage, the edges by sensor."""
+    place: IntsAt
+    """Until the last stage, the edges by update node."""
+
+
+def _sort(inputs: Inputs) -> list[Tensor]:
+    index, sensors, updates = inputs.index.contiguous(), inputs.sensors, inputs.updates
+    edges, nodes = index.shape[1], max(sensors, updates)
+    shares = task_count(edges // max(_EDGES_OF_A_TASK, nodes))
+    results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
+    outside = index.new_zeros(1)
+    tables = outside, _new_ints(shares * nodes), _new_ints(sensors + 1), results[3], *results[:3]
+    job = Job(1, shares, 0, _STAGES, edges, sensors, updates, *map(ints_at, (index, *tables)))
+    if shares == 1:
+        launch(kernel, job)
+    else:
+        for stage in range(_STAGES):
+            tasks = 1 if stage in (1, 4) else shares
+            launch(kernel, job._replace(tasks=tasks, first_stage=stage, stop_stage=stage + 1))
+    if outside.item():
+        check_ends(index, sensors, updates)
+    return results
+
+
+def _new_ints(count: int) -> Tensor:
+    if count < _EDGES_OF_A_TASK:
+        return torch.empty(count, dtype=torch.int64, device="cpu")
+    return new_floats(2 * count).view(torch.int64)
+
+
+def _new_results(inputs: Inputs) -> list[Tensor]:
+    edges = inputs.index.shape[1]
+    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1)]
+
+
+KERNEL = Kernel("cpu_edge_sort", Inputs, _sort, lambda *unused: {}, _new_results)
+"""Its results are the sensors, the update nodes, the places and the starts of the rows."""
+
+
+def kernel(jobs: Any, task: int) -> None:
+    job = jobs[0]
+    first, stop = job.edges * task // job.shares, job.edges * (task + 1) // job.shares
+    of_sensors = skip(job.slots, task * job.sensors)
+    of_updates = skip(job.slots, task * job.updates)
+    for stage in range(job.first_stage, job.stop_stage):
+        if job.outside[0]:
+            return
+        if stage == 0:
+            _count_sensors(of_sensors, job, first, stop)
+        elif stage == 1:
+            _counts_to_slots(job.slots, job.sensor_starts, job.shares, job.sensors)
+        elif stage == 2:
+            _place_by_sensor(of_sensors, job, first, stop)
+        elif stage == 3:
+            _count_updates(of_updates, job, first, stop)
+        elif stage == 4:
+            _counts_to_slots(job.slots, job.starts, job.shares, job.updates)
+        elif stage == 5:
+            _place_by_update(of_updates, job, first, stop)
+        else:
+            _unpack(job, task, first, stop)
+
+
+@inlined
+def _count_sensors(counts: Any, job: Any, first: int, stop: int) -> None:
+    for node in range(job.sensors):
+        counts[node] = 0
+    for edge in range(first, stop):
+        sensor, update = job.given[edge], job.given[job.edges + edge]
+        if (sensor < 0) | (sensor >= job.sensors) | (update < 0) | (update >= job.updates):
+            job.outside[0] = 1
+        else:
+            counts[sensor] += 1
+
+
+@step
+def _counts_to_slots(slots: Any, starts: Any, shares: int, nodes: int) -> None:
+    slot = 0
+    for node in range(nodes):
+        starts[node] = slot
+        for share in range(shares):
+            count = slots[share * nodes + node]
+            slots[share * nodes + node] = slot
+            slot += count
+    starts[nodes] = slot
+
+
+@inlined
+def _place_by_sensor(slots: Any, job: Any, first: int, stop: int) -> None:
+    for edge in range(first, stop):
+        sensor = job.given[edge]
+        slot = slots[sensor]
+        slots[sensor] = slot + 1
+        job.update[slot] = job.given[job.edges + edge] << _HALF | edge
+
+
+@inlined
+def _count_updates(counts: Any, job: Any, first: int, stop: int) -> None:
+    for node in range(job.updates):
+        counts[node] = 0
+    for edge in range(first, stop):
+        counts[job.update[edge] >> _HALF] += 1
+
+
+@inlined
+def _place_by_update(slots: Any, job: Any, first: int, stop: int) -> None:
+    for sensor in range(job.sensors):
+        row = max(job.sensor_starts[sensor], first), min(job.sensor_starts[sensor + 1], stop)
+        for edge in range(row[0], row[1]):
+            packed = job.update[edge]
+            slot = slots[packed >> _HALF]
+            slots[packed >> _HALF] = slot + 1
+            job.place[slot] = sensor << _HALF | packed & _LOW
+
+
+@inlined
+def _unpack(job: Any, task: int, first: int, stop: int) -> None:
+    for edge in range(first, stop):
+        packed = job.place[edge]
+        job.sensor[edge], job.place[edge] = packed >> _HALF, packed & _LOW
+    for update in range(job.updates * task // job.shares, job.updates * (task + 1) // job.shares):
+        for edge in range(job.starts[update], job.starts[update + 1]):
+            job.update[edge] = update

@@ -1,0 +1,34 @@
+"""From a user's edges to a sorted list."""
+
+import torch
+from torch import Tensor
+
+from graphattn.core.backends import numba
+from graphattn.core.forms.edges import EdgeList, check_ends, codes_of
+from graphattn.core.tensors.caching import Plans
+from graphattn.core.tensors.private import watched
+
+_MOST_COUNTED_NODES = 2**27
+_MOST_COUNTED_EDGES = 2**32
+
+
+def sorted_edges(index: Tensor, sensors: int, updates: int) -> EdgeList:
+    """`index` is int64 `(2, edges)`. Repeats of an edge stay in the order given."""
+    edges, starts = index.shape[1], None
+    if _can_count(index, sensors, updates):
+        from graphattn.core.backends.numba.edge_sort import KERNEL, Inputs
+
+        sensor, update, place, starts = KERNEL.results(Inputs(index, sensors, updates), index)
+    else:
+        check_ends(index, sensors, updates)
+        place = torch.argsort(codes_of(*index), stable=True)
+        sensor, update = index[:, place]
+    return EdgeList(sensor, update, edges, place, starts, origin=object(), plans=Plans())
+
+
+def _can_count(index: Tensor, sensors: int, updates: int) -> bool:
+    if watched() or numba.refusal_for(index.new_empty(0, dtype=torch.float32)):
+        return False
+    if torch.compiler.is_compiling():  # where the sizes may be unknown
+        return True
+    return max(sensors, updates) <= _MOST_COUNTED_NODES and index.shape[1] < _MOST_COUNTED_EDGES
