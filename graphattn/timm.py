@@ -9,16 +9,14 @@ Examples:
 """
 
 import functools
-import inspect
-import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.vision.backbone import create_backbone
+from graphattn.vision.backbone import Backbone, create_backbone
 from graphattn.vision.models import PRESETS
 from graphattn.vision.models.archive import is_archive
 from graphattn.vision.models.baseline import import_timm
@@ -42,13 +40,6 @@ default_cfgs = _registry.generate_default_cfgs(
 )
 
 
-def _checkpoint_path() -> str | Path | None:
-    """`timm.create_model`'s. It loads the tensors itself, and tells a model nothing of the file."""
-    caller = inspect.unwrap(import_timm().create_model).__code__
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is caller)
-    return next((frame.f_locals.get("checkpoint_path") for frame in frames), None)
-
-
 def _run_in(file: str | Path | None, name: str) -> ImageClassifier | None:
     """The model in `file`, unless that holds bare weights, as timm's own scripts write them."""
     if file is None or not is_archive(Path(file)):
@@ -66,9 +57,9 @@ def _settings_of(run: ImageClassifier, given: Mapping[str, Any]) -> dict[str, An
     return {key: value for key, value in run.describe()["model"].items() if key not in left_out}
 
 
-def _published(run: ImageClassifier, options: Mapping[str, Any]) -> dict[str, Any]:
+def _published(run: ImageClassifier, size: int | Sequence[int]) -> dict[str, Any]:
     """The run's preprocessing, as timm's transforms and scripts read it."""
-    view, size = run.preprocessing, options["img_size"]
+    view = run.preprocessing
     return {
         "input_size": (view.channels, *((size, size) if isinstance(size, int) else size)),
         "mean": view.mean,
@@ -79,40 +70,29 @@ def _published(run: ImageClassifier, options: Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _create(name: str, run: ImageClassifier | None, **options: Any) -> nn.Module:
-    """At another size than the run's, the model resamples the first weights that it is given."""
-    model = create_backbone(name, **options)
-    source: Any = run and run.model
-    if source and source.settings.img_size != model.settings.img_size:
-        resampled = source.resized(model.settings.img_size).state_dict()
-
-        def load_once(state: Mapping[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-            del vars(model)["load_state_dict"]
-            fitted = {key: resampled.get(key, state[key]) for key in state}
-            return model.load_state_dict(fitted, *args, **kwargs)
-
-        vars(model)["load_state_dict"] = load_once
-    return model
+def _resampled(run: Any, state: Mapping[str, Tensor], model: Backbone) -> Mapping[str, Tensor]:
+    """The run's weights, with its position tables made for the size of `model`."""
+    size = model.settings.img_size
+    return state if size == run.model.settings.img_size else run.model.resized(size).state_dict()
 
 
 def _entry_point(name: str) -> Callable[..., nn.Module]:
     def create(pretrained: bool = False, **options: Any) -> nn.Module:
         if pretrained and not options.get("pretrained_cfg_overlay"):
             raise InputError(
-                f"{name} has no published weights; pass pretrained=False, and for a run of "
-                "your own checkpoint_path='RUN/model.safetensors'"
+                f"{name} has no published weights; pass pretrained=False, or for a run of "
+                "your own pretrained_cfg_overlay={'file': 'RUN/model.safetensors'}"
             )
         overlay = dict(options.get("pretrained_cfg_overlay") or {})
-        run = _run_in(overlay.get("file") if pretrained else _checkpoint_path(), name)
-        if run:
+        if run := _run_in(overlay.get("file") if pretrained else None, name):
             options = _settings_of(run, options) | options
-            overlay = _published(run, options) | overlay
-            options["pretrained_cfg_overlay"] = overlay
+            options["pretrained_cfg_overlay"] = _published(run, options["img_size"]) | overlay
+            options["pretrained_filter_fn"] = functools.partial(_resampled, run)
         preset = PRESETS[name]
         levels = len(preset.depths) if isinstance(preset, PATSettings) else 3
         levels = len(options["depths"]) if "depths" in options else levels
         features = {"feature_cls": "getter", "out_indices": min(levels, options.get("depth", 9))}
-        maker = functools.partial(_create, name, run)
+        maker = functools.partial(create_backbone, name)
         model: nn.Module = _registry.build_model_with_cfg(
             maker, name, pretrained, feature_cfg=features, **options
         )
@@ -122,4 +102,21 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
     return create
 
 
+def _load_checkpoint(model: nn.Module, path: str | Path, *args: Any, **named: Any) -> Any:
+    """timm's step for `checkpoint_path=`, which alone would take only the tensors from a run.
+
+    The model is built by then, so other settings than the run's are refused.
+    """
+    if isinstance(model, Backbone) and (run := _run_in(path, model.name)):
+        own, stored = model.spec(), _settings_of(run, {})
+        if unlike := [f"{key}={value!r}" for key, value in stored.items() if own[key] != value]:
+            raise InputError(
+                f"{path} was trained with {', '.join(unlike)}; to build the model from the file, "
+                f"pass pretrained=True, pretrained_cfg_overlay={{'file': {str(path)!r}}}"
+            )
+        vars(model)["pretrained_cfg"].update(_published(run, model.settings.img_size))
+    return _registry.load_checkpoint(model, path, *args, **named)
+
+
+_registry._factory.load_checkpoint = _load_checkpoint
 globals().update({name: _registry.register_model(_entry_point(name)) for name in PRESETS})

@@ -27,6 +27,7 @@ MARKER = re.compile(r"^<!-- generated: (\w+) ?(.*) -->$", re.MULTILINE)
 
 def on_page_markdown(markdown, **_):
     makers = {"api": api, "commands": commands, "gallery": gallery, "graphattn": transcript}
+    makers["signatures"] = signatures
     return MARKER.sub(lambda match: makers[match[1]](*shlex.split(match[2])), markdown)
 
 
@@ -50,6 +51,17 @@ def api(package):
                 f"\n      members_order: source\n      merge_init_into_class: {made_by_user}"
             )
     return "\n\n".join(blocks)
+
+
+def signatures(package):
+    """The public names of a package whose interface is another library's, by their arguments."""
+    module, alike = importlib.import_module(package), {}
+    for name in module.__all__:
+        own = inspect.signature(getattr(module, name)).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in own])
+        alike.setdefault(str(bare), []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | `{arguments}` |" for arguments, names in alike.items()]
+    return "\n".join(["| Names | Arguments |", "|---|---|", *rows])
 
 
 def commands():

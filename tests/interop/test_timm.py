@@ -76,20 +76,6 @@ def test_layer_decay_grows_from_stem_to_head(name):
     assert len(set(scales)) > 4
 
 
-def test_a_run_loads_as_a_checkpoint(tmp_path):
-    run = train(small_config(write_npz(tmp_path / "set.npz"), epochs=1), tmp_path / "run").folder
-    model = timm.create_model(
-        "gha_nano", num_classes=3, img_size=(12, 16), checkpoint_path=run / "model.safetensors"
-    )
-    assert torch.equal(model.eval()(images()), ga.load(run)(images()))
-    weights = {"file": str(run / "model.safetensors")}
-    backbone = timm.create_model(
-        "gha_nano", True, pretrained_cfg_overlay=weights, img_size=(12, 16), features_only=True
-    )
-    levels = model.forward_intermediates(images(), 3, intermediates_only=True)
-    torch.testing.assert_close(backbone(images()), levels, atol=0, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -104,14 +90,21 @@ def test_what_cannot_work_is_refused(options, message):
         timm.create_model("pat_nano", **options)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_run_brings_its_settings_and_preprocessing_and_takes_another_size(tmp_path, name):
-    config = small_config(write_npz(tmp_path / "set.npz"), model=name, epochs=1, center_crop=0.9)
-    ours = train(config, tmp_path / "run").model
-    file, view = str(tmp_path / "run" / "model.safetensors"), ours.preprocessing
+@pytest.fixture(scope="module", params=FAMILIES)
+def run(request, tmp_path_factory):
+    """A preset's name, the model that was trained from it, and its file."""
+    folder = tmp_path_factory.mktemp("timm")
+    data = write_npz(folder / "set.npz")
+    config = small_config(data, model=request.param, epochs=1, center_crop=0.9)
+    return request.param, train(config, folder / "run").model, str(folder / "run/model.safetensors")
+
+
+def test_a_run_brings_its_settings_and_preprocessing(run):
+    name, ours, file = run
+    view = ours.preprocessing
     for how in (
-        {"checkpoint_path": file},
         {"pretrained": True, "pretrained_cfg_overlay": {"file": file}},
+        {"checkpoint_path": file, "num_classes": 3, "img_size": (12, 16)},
     ):
         model = timm.create_model(name, **how).eval()
         assert torch.equal(model(images()), ours(images()))
@@ -119,7 +112,22 @@ def test_a_run_brings_its_settings_and_preprocessing_and_takes_another_size(tmp_
         assert (seen["mean"], seen["std"], seen["crop_pct"]) == (view.mean, view.std, 0.9)
         assert seen["input_size"] == (3, 12, 16)
 
-        larger = timm.create_model(name, img_size=(32, 48), **how).eval()
-        assert timm.data.resolve_model_data_config(larger)["input_size"] == (3, 32, 48)
-        torch.testing.assert_close(larger(images()), ours(images()), atol=1e-4, rtol=0)
-        assert "load_state_dict" not in vars(larger)
+
+def test_a_run_takes_another_size_and_is_a_backbone(run):
+    name, ours, file = run
+    how = {"pretrained": True, "pretrained_cfg_overlay": {"file": file}, "img_size": (32, 48)}
+    larger = timm.create_model(name, **how).eval()
+    assert timm.data.resolve_model_data_config(larger)["input_size"] == (3, 32, 48)
+    torch.testing.assert_close(larger(images()), ours(images()), atol=1e-4, rtol=0)
+    backbone = timm.create_model(name, features_only=True, **how).eval()
+    levels = larger.forward_intermediates(images(), 3, intermediates_only=True)
+    torch.testing.assert_close(backbone(images()), levels, atol=0, rtol=0)
+
+
+def test_a_checkpoint_of_other_settings_is_refused_and_bare_weights_load(run, tmp_path):
+    name, ours, file = run
+    with pytest.raises(InputError, match=r"trained with .*num_classes=3.*pretrained_cfg_overlay"):
+        timm.create_model(name, checkpoint_path=file)
+    torch.save(ours.state_dict(), bare := tmp_path / "bare.pth")
+    model = timm.create_model(name, num_classes=3, img_size=(12, 16), checkpoint_path=bare)
+    assert torch.equal(model.eval()(images()), ours(images()))

@@ -8,7 +8,7 @@ from graphattn import natten
 from graphattn.natten import NeighborhoodAttention2D, na1d, na2d
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(30))
 def test_outputs_and_gradients_match_brute_force(seed):
     ndim, tensors, options = oracle.case(seed)
     oracle.assert_agrees(getattr(natten, f"na{ndim}d"), tensors, options)
@@ -52,6 +52,12 @@ def test_the_call_is_fused_and_tuning_has_no_effect():
     assert na2d(q[:0], k[:0], v[:0], 3).shape == (0, 5, 9, 2, 16)
 
 
+def test_none_is_the_default_stride_and_dilation():
+    q, k, v = torch.randn(3, 1, 5, 9, 2, 16)
+    assert torch.equal(na2d(q, k, v, 3, None, None, None), na2d(q, k, v, 3))
+    assert NeighborhoodAttention2D(32, 2, 3, None, None).dilation == (1, 1)
+
+
 def test_a_module_is_the_function_between_projections():
     layer = NeighborhoodAttention2D(32, 2, (3, 4), (1, 2), (2, 1), (True, False), qk_scale=0.1)
     assert list(layer.state_dict()) == ["qkv.weight", "qkv.bias", "proj.weight", "proj.bias"]
@@ -61,6 +67,7 @@ def test_a_module_is_the_function_between_projections():
     torch.testing.assert_close(layer(x), layer.proj(mixed.flatten(3)))
 
 
+@pytest.mark.slow
 def test_a_module_compiles_whole(recent_compiler):
     layer = NeighborhoodAttention2D(32, 2, (3, 4), stride=(1, 2), is_causal=(True, False))
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

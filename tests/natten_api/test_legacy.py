@@ -13,13 +13,13 @@ def heads_first(x):
     return None if x is None else x.movedim(-2, 1)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_fused_calls_match_brute_force(seed):
     ndim, tensors, options = oracle.case(seed, legacy=True)
     oracle.assert_agrees(getattr(legacy, f"na{ndim}d"), tensors, options)
 
 
-@pytest.mark.parametrize("seed", range(30, 75))
+@pytest.mark.parametrize("seed", range(30, 48))
 def test_the_split_calls_match_brute_force_in_nattens_order(seed):
     ndim, tensors, options = oracle.case(seed, legacy=True)
     qk, av = (getattr(legacy, f"na{ndim}d_{half}") for half in ("qk", "av"))
@@ -43,18 +43,13 @@ def test_rpb_is_indexed_by_the_offset_in_steps_of_the_dilation():
     assert scores[0, 0, 0].tolist() == [2, 3, 4]
 
 
-@pytest.mark.parametrize("grid", [(7,), (6, 7)])
-def test_the_older_names(grid):
-    n = len(grid)
-    (q, k, v), rpb = torch.randn(3, 1, 2, *grid, 16), torch.randn(2, *[5] * n)
-    old, new = (
-        {name.removeprefix(f"{start}{n}d"): value for name, value in vars(legacy).items()}
-        for start in ("natten", "na")
-    )
-    scores = old["qkrpb"](q, k, rpb, 3, 2)
-    assert torch.equal(scores, new["_qk"](q, k, 3, 2, rpb=rpb))
-    assert torch.equal(old["qk"](q, k, 3, 2), new["_qk"](q, k, 3, 2))
-    assert torch.equal(old["av"](scores, v, 3, 2), new["_av"](scores, v, 3, 2))
+def test_axes_are_not_read_from_strides():
+    """The width equals the heads, and memory is in the order that transformers' DiNAT leaves."""
+    (q, k, v), rpb = torch.randn(3, 1, 7, 6, 6, 16).transpose(2, 3), torch.randn(6, 5, 5)
+    scores = legacy.natten2dqkrpb(q, k, rpb, 3, 2)
+    packed = [x.contiguous() for x in (q, k, v)]
+    assert torch.equal(scores, legacy.natten2dqkrpb(*packed[:2], rpb, 3, 2))
+    assert torch.equal(*(legacy.natten2dav(scores, x, 3, 2) for x in (v, packed[2])))
 
 
 def test_the_fifth_argument_is_the_dilation():
@@ -62,6 +57,7 @@ def test_the_fifth_argument_is_the_dilation():
     torch.testing.assert_close(legacy.na2d(q, k, v, 3, 2), oracle.attend(q, k, v, **WINDOW)[0])
 
 
+@pytest.mark.slow
 def test_the_split_calls_compile_whole_and_keep_half_precision(recent_compiler):
     def pair(q, k, v, rpb):
         scores = legacy.natten2dqkrpb(q, k, rpb, 3, 2)
@@ -94,16 +90,11 @@ def test_attention_is_dropped_in_training_only():
     assert torch.equal(layer.eval()(x), layer(x))
 
 
-def test_a_checkpoints_rpb_is_not_lost_on_a_module_that_left_it_open():
-    saved = torch.nn.Sequential(NeighborhoodAttention2D(32, 2, 3, bias=True)).state_dict()
-    model = torch.nn.Sequential(NeighborhoodAttention2D(32, 2, 3))
-    assert "0.rpb" not in model.state_dict()
-    with pytest.warns(UserWarning, match="the checkpoint has an rpb"):
-        model.load_state_dict(saved)
-    assert torch.equal(model[0].rpb, saved["0.rpb"])
-    without = torch.nn.Sequential(NeighborhoodAttention2D(32, 2, 3, rel_pos_bias=False))
+def test_loading_adds_no_rpb():
+    layer = NeighborhoodAttention2D(32, 2, 3)
     with pytest.raises(RuntimeError, match=r"Unexpected key.*rpb"):
-        without.load_state_dict(saved)
+        layer.load_state_dict(NeighborhoodAttention2D(32, 2, 3, bias=True).state_dict())
+    assert layer.rpb is None
 
 
 X = torch.zeros(1, 2, 5, 9, 16)

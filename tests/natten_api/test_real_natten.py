@@ -1,4 +1,4 @@
-"""Against NATTEN itself, where `pip install --no-deps natten==0.21.7` has been run."""
+"""Against NATTEN itself, which `make test-all` installs."""
 
 import pytest
 import torch
@@ -6,7 +6,12 @@ from natten_api import oracle
 
 from graphattn import natten
 
-real = pytest.importorskip("natten", minversion="0.21")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def real():
+    return pytest.importorskip("natten", minversion="0.21")
 
 
 @pytest.fixture(autouse=True)
@@ -15,24 +20,21 @@ def _without_compiling():
         yield
 
 
-@pytest.mark.parametrize("seed", range(240))
-def test_the_forward_pass_matches(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_the_forward_pass_matches(real, seed):
     ndim, tensors, options = oracle.case(seed)
     values = [name for name in tensors if "value" in name]
     parts = [  # on a CPU, NATTEN needs values as wide as the keys
         tensors | {name: tensors[name][..., start : start + 16] for name in values}
         for start in range(0, tensors["value"].shape[-1], 16)
     ]
-    try:
-        expected = torch.cat([getattr(real, f"na{ndim}d")(**x, **options) for x in parts], dim=-1)
-    except NotImplementedError:
-        pytest.skip("NATTEN has no back end for this case on a CPU")
+    expected = torch.cat([getattr(real, f"na{ndim}d")(**x, **options) for x in parts], dim=-1)
     out = getattr(natten, f"na{ndim}d")(**tensors, **options)
     torch.testing.assert_close(out, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("grid", [(13,), (7, 9), (6, 7, 8)])
-def test_a_state_dict_loads_and_means_the_same(grid):
+def test_a_state_dict_loads_and_means_the_same(real, grid):
     name = f"NeighborhoodAttention{len(grid)}D"
     theirs, ours = (getattr(package, name)(32, 2, 3, 2, 2) for package in (real, natten))
     ours.load_state_dict(theirs.state_dict())

@@ -1,6 +1,7 @@
 """The functions of NATTEN 0.21."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,8 +9,6 @@ from torch import Tensor
 from graphattn.errors import InputError, check_choice
 from graphattn.fronts.natten.fused import attend
 from graphattn.fronts.natten.window import Flags, Sizes, make_window
-
-__all__ = ["na1d", "na2d", "na3d"]
 
 TUNING = (
     *("backend", "q_tile_shape", "kv_tile_shape", "backward_q_tile_shape"),
@@ -21,88 +20,62 @@ TUNING = (
 _ATTENTION_TUNING = tuple(name.replace("_shape", "_size") for name in TUNING)
 
 
-def na1d(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes = 1,
-    dilation: Sizes = 1,
-    is_causal: Flags = False,
-    scale: float | None = None,
-    additional_keys: Tensor | None = None,
-    additional_values: Tensor | None = None,
-    **tuning: Any,
-) -> Tensor:
-    """`na2d` for sequences, on `(batch, length, heads, head_dim)`."""
-    _check_tuning(tuning)
-    window = make_window(1, kernel_size, stride, dilation, is_causal)
-    return attend(window, query, key, value, scale, additional_keys, additional_values)
+@dataclass(frozen=True)
+class Functions:
+    """The functions for a grid of `ndim` axes."""
+
+    ndim: int
+
+    def na(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel_size: Sizes,
+        stride: Sizes | None = 1,
+        dilation: Sizes | None = 1,
+        is_causal: Flags = False,
+        scale: float | None = None,
+        additional_keys: Tensor | None = None,
+        additional_values: Tensor | None = None,
+        **tuning: Any,
+    ) -> Tensor:
+        """Each cell attends to the nearest window of cells that lies wholly on the grid.
+
+        `kernel_size`, `stride`, `dilation` and `is_causal` take one value, or one for each axis.
+
+        Args:
+            query: `(batch, *grid, heads, head_dim)`.
+            key: As `query`. With fewer heads, each serves a group of consecutive ones.
+            value: As `key`; its `head_dim` may differ, and is the result's.
+            kernel_size: The window's side. An even one reaches one cell further back than forward.
+            stride: How many cells in a row share a window; at most `kernel_size`.
+            dilation: The spacing of the window's cells. `kernel_size × dilation` must fit the grid.
+            is_causal: Whether the window ends at the cell, so that it hears no later one.
+            scale: What to multiply `q·k` by, in place of `1/√head_dim`.
+            additional_keys: `(batch, tokens, key heads, head_dim)`, which every cell also hears.
+            additional_values: Their values.
+            **tuning: NATTEN's `backend`, tile shapes, `attention_kwargs` and the like, which have
+                no effect. `return_lse=True` and unknown names are refused.
+
+        Examples:
+            >>> import torch
+            >>> from graphattn.natten import na2d
+            >>> q, k, v = torch.randn(3, 1, 5, 9, 2, 16)
+            >>> na2d(q, k, v, kernel_size=(3, 4), dilation=(1, 2)).shape
+            torch.Size([1, 5, 9, 2, 16])
+        """
+        _check_tuning(tuning)
+        window = make_window(self.ndim, kernel_size, stride, dilation, is_causal)
+        return attend(window, query, key, value, scale, additional_keys, additional_values)
 
 
-def na2d(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes = 1,
-    dilation: Sizes = 1,
-    is_causal: Flags = False,
-    scale: float | None = None,
-    additional_keys: Tensor | None = None,
-    additional_values: Tensor | None = None,
-    **tuning: Any,
-) -> Tensor:
-    """Each cell attends to the nearest window of cells that lies wholly on the grid.
-
-    `kernel_size`, `stride`, `dilation` and `is_causal` take one value, or one for each axis.
-
-    Args:
-        query: `(batch, height, width, heads, head_dim)`.
-        key: As `query`. With fewer heads, each serves a group of consecutive ones.
-        value: As `key`; its `head_dim` may differ.
-        kernel_size: The window's side. An even one reaches one cell further back than forward.
-        stride: How many cells in a row share a window; at most `kernel_size`.
-        dilation: The spacing of the window's cells. `kernel_size × dilation` must fit the grid.
-        is_causal: Whether the window ends at the cell, so that it hears no later one.
-        scale: What to multiply `q·k` by, in place of `1/√head_dim`.
-        additional_keys: `(batch, tokens, key heads, head_dim)`, which every cell also attends to.
-        additional_values: Their values.
-        **tuning: NATTEN's `backend`, tile shapes, `attention_kwargs` and the like, which have no
-            effect. `return_lse=True` and unknown names are refused.
-
-    Returns:
-        `(batch, height, width, heads, head_dim of value)`.
-
-    Examples:
-        >>> import torch
-        >>> from graphattn.natten import na2d
-        >>> q, k, v = torch.randn(3, 1, 5, 9, 2, 16)
-        >>> na2d(q, k, v, kernel_size=(3, 4), dilation=(1, 2)).shape
-        torch.Size([1, 5, 9, 2, 16])
-    """
-    _check_tuning(tuning)
-    window = make_window(2, kernel_size, stride, dilation, is_causal)
-    return attend(window, query, key, value, scale, additional_keys, additional_values)
+na1d, na2d, na3d = (Functions(ndim).na for ndim in (1, 2, 3))
 
 
-def na3d(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    kernel_size: Sizes,
-    stride: Sizes = 1,
-    dilation: Sizes = 1,
-    is_causal: Flags = False,
-    scale: float | None = None,
-    additional_keys: Tensor | None = None,
-    additional_values: Tensor | None = None,
-    **tuning: Any,
-) -> Tensor:
-    """`na2d` for video and volumes, on `(batch, depth, height, width, heads, head_dim)`."""
-    _check_tuning(tuning)
-    window = make_window(3, kernel_size, stride, dilation, is_causal)
-    return attend(window, query, key, value, scale, additional_keys, additional_values)
+def neighborhood_attention_generic(query: Tensor, *args: Any, **named: Any) -> Tensor:
+    """`na1d`, `na2d` or `na3d`, by the number of axes of `query`."""
+    return Functions(min(max(query.ndim - 3, 1), 3)).na(query, *args, **named)
 
 
 def _check_tuning(tuning: Mapping[str, Any]) -> None:

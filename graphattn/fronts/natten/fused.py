@@ -7,9 +7,11 @@ from torch import Tensor
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import attention
 from graphattn.errors import InputError
+from graphattn.fronts.natten.flops import counted
 from graphattn.fronts.natten.window import HEADS_LAST, Window, check_additional
 
 
+@counted(0, 2)
 def attend(
     window: Window,
     query: Tensor,

@@ -1,6 +1,6 @@
 """The modules of NATTEN 0.21, with its parameters' names and shapes."""
 
-from typing import ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,15 +12,25 @@ CHANNELS_LAST = "batch, {}, channels"
 
 
 class NeighborhoodAttention(nn.Module):
-    na_dim: ClassVar[int]
+    """Neighbourhood attention between two projections, on `(batch, *grid, embed_dim)`.
+
+    Examples:
+        >>> import torch
+        >>> from graphattn.natten import NeighborhoodAttention2D
+        >>> layer = NeighborhoodAttention2D(32, num_heads=2, kernel_size=3)
+        >>> layer(torch.randn(1, 5, 9, 32)).shape
+        torch.Size([1, 5, 9, 32])
+    """
+
+    na_dim: int
 
     def __init__(
         self,
         embed_dim: int,
         num_heads: int,
         kernel_size: Sizes,
-        stride: Sizes = 1,
-        dilation: Sizes = 1,
+        stride: Sizes | None = 1,
+        dilation: Sizes | None = 1,
         is_causal: Flags = False,
         qkv_bias: bool = True,
         qk_scale: float | None = None,
@@ -40,9 +50,7 @@ class NeighborhoodAttention(nn.Module):
         self.proj_drop = nn.Dropout(check_probability("proj_drop", proj_drop))
 
     def forward(self, x: Tensor) -> Tensor:
-        window = make_window(
-            self.na_dim, self.kernel_size, self.stride, self.dilation, self.is_causal
-        )
+        window = self._window()
         window.grid_of("x", x, CHANNELS_LAST)
         if x.shape[-1] != self.embed_dim:
             raise InputError(
@@ -55,6 +63,11 @@ class NeighborhoodAttention(nn.Module):
         shown = ("head_dim", "num_heads", *Window._fields)
         return ", ".join(f"{name}={getattr(self, name)}" for name in shown)
 
+    def _window(self) -> Window:
+        return make_window(
+            self.na_dim, self.kernel_size, self.stride, self.dilation, self.is_causal
+        )
+
     def _mixed(self, window: Window, x: Tensor) -> Tensor:
         q, k, v = self._projected(window, x)
         return attend(window, q, k, v, self.scale)
@@ -66,26 +79,18 @@ class NeighborhoodAttention(nn.Module):
 
 
 class NeighborhoodAttention1D(NeighborhoodAttention):
-    """`na1d` between two projections, on `(batch, length, embed_dim)`."""
-
     na_dim = 1
 
 
 class NeighborhoodAttention2D(NeighborhoodAttention):
-    """`na2d` between two projections, on `(batch, height, width, embed_dim)`.
-
-    Examples:
-        >>> import torch
-        >>> from graphattn.natten import NeighborhoodAttention2D
-        >>> layer = NeighborhoodAttention2D(32, num_heads=2, kernel_size=3)
-        >>> layer(torch.randn(1, 5, 9, 32)).shape
-        torch.Size([1, 5, 9, 32])
-    """
-
     na_dim = 2
 
 
 class NeighborhoodAttention3D(NeighborhoodAttention):
-    """`na3d` between two projections, on `(batch, depth, height, width, embed_dim)`."""
-
     na_dim = 3
+
+
+class NeighborhoodAttentionGeneric(NeighborhoodAttention):
+    def __init__(self, na_dim: int, *args: Any, **named: Any) -> None:
+        self.na_dim = na_dim
+        super().__init__(*args, **named)

@@ -98,16 +98,16 @@ class Window(NamedTuple):
 
 
 def make_window(
-    ndim: int, kernel_size: Sizes, stride: Sizes, dilation: Sizes, is_causal: Flags
+    ndim: int, kernel_size: Sizes, stride: Sizes | None, dilation: Sizes | None, is_causal: Flags
 ) -> Window:
-    """Each argument is one value, or one for each axis."""
+    """Each argument is one value, or one for each axis. None is the default."""
     flags = _for_each_axis("is_causal", False if is_causal is None else is_causal, ndim)
     if not all(isinstance(flag, bool) for flag in flags):
         raise InputError(f"is_causal must be True or False on each axis, got {is_causal!r}")
     window = Window(
         _sizes("kernel_size", kernel_size, ndim),
-        _sizes("stride", stride, ndim),
-        _sizes("dilation", dilation, ndim),
+        _sizes("stride", 1 if stride is None else stride, ndim),
+        _sizes("dilation", 1 if dilation is None else dilation, ndim),
         flags,
     )
     if any(step > size for step, size in zip(window.stride, window.kernel_size, strict=True)):

@@ -1,7 +1,4 @@
-"""The modules of NATTEN 0.14 to 0.17, which may have a position bias and attention dropout."""
-
-import warnings
-from typing import Any
+"""The modules of NATTEN 0.17, which may have a position bias and attention dropout."""
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +11,12 @@ from graphattn.fronts.natten.window import Flags, Sizes, Window
 
 
 class NeighborhoodAttention(modules.NeighborhoodAttention):
+    """Neighbourhood attention between two projections, on `(batch, *grid, dim)`.
+
+    `bias` is the older name of `rel_pos_bias`, and `use_experimental_ops` has no effect. As in
+    0.14, an input smaller than `kernel_size × dilation` is padded with zeros at its far sides.
+    """
+
     rpb: nn.Parameter | None
 
     def __init__(
@@ -21,39 +24,29 @@ class NeighborhoodAttention(modules.NeighborhoodAttention):
         dim: int,
         num_heads: int,
         kernel_size: Sizes,
-        dilation: Sizes = 1,
+        dilation: Sizes | None = 1,
         is_causal: Flags = False,
-        rel_pos_bias: bool | None = None,
+        rel_pos_bias: bool = False,
         qkv_bias: bool = True,
         qk_scale: float | None = None,
         attn_drop: float = 0.0,
         proj_drop: float = 0.0,
+        use_experimental_ops: bool = False,
         *,
         bias: bool | None = None,
     ) -> None:
         super().__init__(
             dim, num_heads, kernel_size, 1, dilation, is_causal, qkv_bias, qk_scale, proj_drop
         )
-        if bias is not None and rel_pos_bias is not None:
+        if rel_pos_bias and bias is not None:
             raise InputError("bias is the older name of rel_pos_bias; give one of them, got both")
-        self.attn_drop = nn.Dropout(check_probability("attn_drop", attn_drop))
-        self._rpb_follows_checkpoint = bias is None and rel_pos_bias is None
-        self.register_parameter("rpb", self._new_rpb() if bias or rel_pos_bias else None)
-
-    def _new_rpb(self) -> nn.Parameter:
-        window = Window(self.kernel_size, self.stride, self.dilation, self.is_causal)
-        table = self.proj.weight.new_empty(self.num_heads, *window.rpb_shape)
-        return nn.Parameter(nn.init.trunc_normal_(table, std=0.02))
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **named: Any) -> None:
-        if self.rpb is None and self._rpb_follows_checkpoint and f"{prefix}rpb" in state_dict:
-            warnings.warn(
-                "the checkpoint has an rpb, which NATTEN made by default before 0.17, so the layer "
-                "gains one; to train it, make the optimiser afterwards or pass rel_pos_bias=True",
-                stacklevel=1,
-            )
-            self.rpb = self._new_rpb()
-        super()._load_from_state_dict(state_dict, prefix, *args, **named)
+        self.attn_drop_rate = check_probability("attn_drop", attn_drop)
+        self.attn_drop = nn.Dropout(attn_drop)
+        self.register_parameter("rpb", None)
+        if rel_pos_bias or bias:
+            window = Window(self.kernel_size, self.stride, self.dilation, self.is_causal)
+            table = torch.empty(num_heads, *window.rpb_shape)
+            self.rpb = nn.Parameter(nn.init.trunc_normal_(table, std=0.02))
 
     def _mixed(self, window: Window, x: Tensor) -> Tensor:
         grid = window.grid_of("x", x, modules.CHANNELS_LAST)
@@ -62,30 +55,19 @@ class NeighborhoodAttention(modules.NeighborhoodAttention):
             x = F.pad(x, [0, 0, *[side for cells in lacking[::-1] for side in (0, cells)]])
         q, k, v = self._projected(window, x)
         dropout = self.attn_drop.p if self.attn_drop.training else 0.0
-        out = attend(window, q, k, v, self.scale, rpb=self.rpb, dropout=dropout)
+        out = attend(window, q, k, v, self.scale, None, None, self.rpb, dropout)
         for axis, size in enumerate(grid, 1):
             out = torch.narrow(out, axis, 0, size) if any(lacking) else out
         return out
 
 
 class NeighborhoodAttention1D(NeighborhoodAttention):
-    """`NeighborhoodAttention2D` on `(batch, length, dim)`."""
-
     na_dim = 1
 
 
 class NeighborhoodAttention2D(NeighborhoodAttention):
-    """`na2d` between two projections, on `(batch, height, width, dim)`.
-
-    The arguments are those of 0.17, and `bias` is the older name of `rel_pos_bias`. With neither,
-    the layer has no `rpb` until it loads a checkpoint that has one. As in 0.14, an input smaller
-    than `kernel_size × dilation` is padded with zeros at its far sides.
-    """
-
     na_dim = 2
 
 
 class NeighborhoodAttention3D(NeighborhoodAttention):
-    """`NeighborhoodAttention2D` on `(batch, depth, height, width, dim)`."""
-
     na_dim = 3

@@ -13,11 +13,13 @@ from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import edge_scores, weighted_sum
 from graphattn.errors import InputError
+from graphattn.fronts.natten.flops import counted
 from graphattn.fronts.natten.window import HEADS_FIRST, Window, check_additional
 
 _WEIGHTS = "batch, heads, {}, neighbours"
 
 
+@counted(0)
 def scores(
     window: Window, query: Tensor, key: Tensor, additional_keys: Tensor | None, rpb: Tensor | None
 ) -> Tensor:
@@ -37,6 +39,7 @@ def scores(
     return torch.unflatten(found, 2, grid)
 
 
+@counted(1)
 def mix(window: Window, attn: Tensor, value: Tensor, additional_values: Tensor | None) -> Tensor:
     grid = window.check_fits(HEADS_FIRST, value=value)
     form, v, extra = window.on(grid), value.flatten(2, -2), 0
