@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphattn.core.graphs.graph import Graph
     from graphattn.core.layers.attention import GraphAttention
     from graphattn.core.operators import Operator, register_operator
+    from graphattn.core.operators.pooling import max_pool
     from graphattn.core.operators.primitives import (
         attention,
         edge_scores,
@@ -41,6 +42,7 @@ __all__ = [
     "edge_scores",
     "empty_cache",
     "load",
+    "max_pool",
     "record_paths",
     "register_builder",
     "register_operator",
@@ -64,6 +66,7 @@ _HOMES = {
     "edge_scores": "core.operators.primitives",
     "empty_cache": "core.tensors.caching",
     "load": "vision.models.store",
+    "max_pool": "core.operators.pooling",
     "record_paths": "core.backends.choices",
     "register_builder": "core.graphs.builders",
     "register_operator": "core.operators",

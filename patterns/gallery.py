@@ -151,8 +151,10 @@ def causal(length: int = 16, *, border: Border = "clip") -> Pattern:
         s s s U
     """
     past = Shape(range(1 - check_count("length", length), 1))
+    if length == 1:  # its shape cannot tell which way time runs, so its border does
+        return Pattern(Kernel(past, past), border="causal")
     pattern = Pattern(Kernel(Shape([0]), past), border=border)
-    if pattern.border[0] in ("slide", "wrap") and length > 1:
+    if pattern.border[0] in ("slide", "wrap"):
         raise InputError(
             f"causal needs border='clip': with {border!r} the first steps would hear the future"
         )

@@ -35,22 +35,48 @@ def tile(pattern: Pattern, grid: Cell, sensor_grid: Cell | None = None) -> tuple
     """One `Tiles` for each kernel. Time and memory grow linearly with the cells.
 
     The update cells tile `grid`. On another `sensor_grid`, a kernel's sensors keep their offsets
-    from its centre, and the centre moves to the place that lies under it.
+    from its centre, and the centre moves to the place that lies under it. On a causal axis the two
+    grids end together instead, so the update cells are the last ones of the whole sequence.
     """
     check_fits(pattern, grid)
     sensor_grid = grid if sensor_grid is None else check_grid(sensor_grid, pattern.ndim)
+    causal = np.isin(range(pattern.ndim), causal_axes(pattern))
+    whole = np.where(causal, sensor_grid, grid)
     anchors = _anchor_ranges(pattern, grid)
     positions = np.stack(np.meshgrid(*anchors, indexing="ij"), axis=-1)
-    classes = lattices.classes(positions, pattern.lattice)
-    updated = [_inside(coordinates(k.update), anchors, pattern, grid) for k in pattern.kernels]
-    if pattern.offset is None:
-        chosen = _best_class(pattern, grid, anchors, classes, updated)
-    else:
-        chosen = int(lattices.classes(np.array(pattern.offset), pattern.lattice))
+    classes = lattices.classes(positions + whole - grid, pattern.lattice)
+    chosen = classes == _chosen_class(pattern, tuple(whole.tolist()))
+    tiles = []
+    for kernel in pattern.kernels:
+        update = coordinates(kernel.update)
+        own = positions[chosen & (_inside(update, anchors, pattern, grid) > 0)]
+        centre = (update.min(0) + update.max(0)) // 2
+        under = (2 * (own + centre) + 1) * np.array(sensor_grid) // (2 * np.array(grid)) - centre
+        sensed = _sensors(kernel, np.where(causal, own + whole - grid, under), pattern, sensor_grid)
+        tiles.append(Tiles(_numbers(update, own, pattern, grid, grid), *sensed))
+    return tuple(tiles)
+
+
+def causal_axes(pattern: Pattern) -> tuple[int, ...]:
+    """The axes whose border is `"causal"`, or on which cells hear earlier ones and no later."""
+
+    def looks_back(axis: int) -> bool:
+        offsets = [
+            coordinates(kernel.sensor)[:, axis] - coordinates(kernel.update)[:, axis].min()
+            for kernel in pattern.kernels
+        ]
+        return bool(min(map(np.min, offsets)) < 0 and max(map(np.max, offsets)) <= 0)
+
     return tuple(
-        _place(kernel, positions[(classes == chosen) & (count > 0)], pattern, grid, sensor_grid)
-        for kernel, count in zip(pattern.kernels, updated, strict=True)
+        axis
+        for axis, border in enumerate(pattern.border)
+        if border == "causal" or (border == "clip" and looks_back(axis))
     )
+
+
+def is_uniform(pattern: Pattern) -> bool:
+    """Whether every cell hears the same offsets, wherever the grid begins and ends."""
+    return set(pattern.border) == {"clip"} and math.prod(lattices.class_box(pattern.lattice)) == 1
 
 
 def check_fits(pattern: Pattern, grid: Cell) -> None:
@@ -126,12 +152,18 @@ def _inside(cells: Ints, anchors: list[Ints], pattern: Pattern, grid: Sequence[i
     return counts
 
 
-def _best_class(
-    pattern: Pattern, grid: Cell, anchors: list[Ints], classes: Ints, updated: list[Ints]
-) -> int:
-    """The shift of the lattice with the fewest kernels, then the most edges, then the first."""
+def _chosen_class(pattern: Pattern, grid: Cell) -> int:
+    """The `offset`, or the shift with the fewest kernels, then the most edges, then the first."""
+    if pattern.offset is not None:
+        return int(lattices.classes(np.array(pattern.offset), pattern.lattice))
+    if math.prod(lattices.class_box(pattern.lattice)) == 1:
+        return 0
+    anchors = _anchor_ranges(pattern, grid)
+    positions = np.stack(np.meshgrid(*anchors, indexing="ij"), axis=-1)
+    classes = lattices.classes(positions, pattern.lattice)
     tiles, edges = np.zeros_like(classes), np.zeros_like(classes)
-    for kernel, count in zip(pattern.kernels, updated, strict=True):
+    for kernel in pattern.kernels:
+        count = _inside(coordinates(kernel.update), anchors, pattern, grid)
         slid = [
             span + slide(kernel, axis, span, grid[axis]) * (pattern.border[axis] in SLIDING)
             for axis, span in enumerate(anchors)
@@ -146,11 +178,10 @@ def _best_class(
     return int(np.lexsort(per_class)[0])
 
 
-def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, update_grid: Cell, grid: Cell) -> Tiles:
-    update = coordinates(kernel.update)
-    updates = _numbers(update, anchors, pattern, update_grid, update_grid)
-    centre = (update.min(0) + update.max(0)) // 2
-    anchors = (2 * (anchors + centre) + 1) * np.array(grid) // (2 * np.array(update_grid)) - centre
+def _sensors(
+    kernel: Kernel, anchors: Ints, pattern: Pattern, grid: Cell
+) -> tuple[Ints, Ints, Ints]:
+    """The `sensor`, `slides` and `variant` of the tiles at `anchors` on the sensors' `grid`."""
     slides, variant = np.zeros((1, pattern.ndim), np.int64), np.zeros(len(anchors), np.int64)
     if set(SLIDING) & set(pattern.border) and len(anchors):
         moves = np.zeros_like(anchors)
@@ -164,7 +195,7 @@ def _place(kernel: Kernel, anchors: Ints, pattern: Pattern, update_grid: Cell, g
     ends = _sensed_sizes(kernel, anchors.T, pattern, grid)
     sensors = _numbers(sensor, anchors + slides[variant], pattern, grid, ends)
     sensors[:, _repeated(sensor, pattern, grid)] = ABSENT
-    return Tiles(updates, sensors, slides, variant)
+    return sensors, slides, variant
 
 
 def _numbers(

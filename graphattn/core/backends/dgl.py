@@ -28,7 +28,6 @@ from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.tiles import Tiles
 from graphattn.core.tensors.private import is_transformed
 from graphattn.core.tensors.softmax import log_weights
-from graphattn.core.tensors.tracing import is_tracing
 
 Change = Callable[[Tensor], Tensor]
 
@@ -42,8 +41,8 @@ def refusal(call: Call) -> str | None:
 
 
 def _problem(call: Call) -> str | None:
-    if torch.compiler.is_compiling() or is_tracing() or type(call.v) not in (Tensor, nn.Parameter):
-        return "DGL cannot be traced by torch.compile, torch.export or torch.jit"
+    if torch.compiler.is_compiling() or type(call.v) not in (Tensor, nn.Parameter):
+        return "DGL cannot be traced by torch.compile or torch.export"
     if is_transformed():
         return "DGL does not support forward-mode derivatives or torch.func transforms"
     if call.v.device.type not in ("cpu", "cuda"):

@@ -44,11 +44,15 @@ class Form:
     """That of the update nodes after the global tokens, where it is known."""
     sensor_grid: Grid | None = None
     global_tokens: int = 0
+    causal_axes: tuple[int, ...] = ()
+    """The axes of the grid along which no node hears a later one."""
     apart: bool = False
     """Whether the sides are two node sets even if they are of one size."""
     sensor_mask: Tensor | None = None
     """Boolean `(batch or 1, sensors)`, False for padding."""
     update_mask: Tensor | None = None
+    unplaced: Tensor | None = None
+    """Boolean `(batch or 1, nodes)`: points that are not finite, whose input a layer ignores."""
     values: Tensor | None = None
     """The tensor that its weights are read from, which a layer learns if it is a parameter."""
     from_scores: bool = False
@@ -62,6 +66,10 @@ class Form:
     @property
     def one_set(self) -> bool:
         return self.sensors == self.updates and not self.apart
+
+    @property
+    def causal(self) -> bool:
+        return len(self.causal_axes) > 0
 
     @property
     def masked(self) -> bool:
@@ -168,7 +176,7 @@ class Form:
         """`(sensor, update)`, sorted by update and then by sensor, before the padding masks."""
         raise InputError(
             "this graph differs from sample to sample, so it has no single edge list; "
-            "use .sample(index, head) or .to_dense()"
+            "use .neighbours(), .sample(index, head) or .to_dense()"
         )
 
     def edge_count(self) -> int:
@@ -206,7 +214,9 @@ class Form:
         """The fields that another form on the same nodes has too."""
         fields = ("sensors", "updates", "grid", "sensor_grid", "global_tokens", "apart")
         padding = ("sensor_mask", "update_mask") if masks else ()
-        return {name: getattr(self, name) for name in (*fields, "from_scores", *padding)}
+        return {
+            name: getattr(self, name) for name in (*fields, "causal_axes", "from_scores", *padding)
+        }
 
 
 def check_rows(values: Tensor, edges: int) -> None:

@@ -38,6 +38,10 @@ class PerHead(Form):
         return next((home for home in homes if home.type != "cpu"), homes[0])
 
     @property
+    def causal(self) -> bool:
+        return all(form.causal for form in self.forms)
+
+    @property
     def origin(self) -> object:
         return tuple(form.origin for form in self.forms)
 

@@ -20,7 +20,8 @@ class Nearest(Form):
 
     update_points: Tensor
     """`(batch, nodes, axes)`, in float32 or better and without gradient."""
-    sensor_points: Tensor
+    sensor_points: Tensor | None
+    """None if they are the same points, each of which then picks itself first."""
     amount: int | float
     euclidean: bool
     """Otherwise nearness is the dot product."""
@@ -45,6 +46,9 @@ class Nearest(Form):
     def with_self_loops(self) -> Form:
         return dataclasses.replace(self, self_loops=True)
 
+    def edge_weights(self, device: torch.device) -> None:
+        return None
+
     def matrices(self, device: torch.device) -> Matrices:
         return self.evaluated().matrices(device)
 
@@ -65,7 +69,8 @@ class Nearest(Form):
     def _search(self) -> Tensor:
         """`(batch, updates, picks)` sensors for the nodes after the global tokens; −1 is none."""
         leaders = self.global_tokens
-        points = self.update_points[:, leaders:], self.sensor_points[:, leaders:]
+        sensors = None if self.sensor_points is None else self.sensor_points[:, leaders:]
         real = None if self.sensor_mask is None else self.sensor_mask[:, leaders:]
-        found = Search(self.amount, self.dilation, self.euclidean).run(*points, real)
+        search = Search(self.amount, self.dilation, self.euclidean)
+        found = search.run(self.update_points[:, leaders:], sensors, real)
         return torch.where(found < 0, found, found + leaders) if leaders else found

@@ -16,25 +16,31 @@ BLOCK_PAIRS = 2**22
 """How many pairs of each sample are scored at a time on other devices, and in a trace."""
 
 _GROUP = 16
+_NEARER_THAN_ANY = 2.0
+"""Above every cosine and every negated distance."""
 
 
 class Search(NamedTuple):
     amount: int | float
     dilation: int
     euclidean: bool
-    """Otherwise nearness is the dot product."""
+    """Otherwise the points are unit vectors, and nearness is their dot product."""
 
-    def run(self, updates: Tensor, sensors: Tensor, real: Tensor | None) -> Tensor:
+    def run(self, updates: Tensor, sensors: Tensor | None, real: Tensor | None) -> Tensor:
         """`(batch, updates, picks)` sensors, −1 for none, from points `(batch, nodes, axes)`.
 
-        Only sensors that are `real` are picked. On a tie the lower index wins.
+        Only sensors that are `real` are picked. On a tie the lower index wins. Without `sensors`
+        the points pick among themselves, and each is its own nearest.
         """
+        own = None if sensors is not None else torch.arange(updates.shape[1], device=updates.device)
+        sensors = updates if sensors is None else sensors
         if real is not None:
             sensors = torch.where(real[..., None], sensors, 0)
+            updates = updates if own is None else sensors
         sensors = sensors.mT.contiguous() if self.euclidean else sensors.mT
         if not (is_eager(updates) and updates.is_cpu and updates.shape[0]):
-            blocks = updates.split(max(BLOCK_PAIRS // sensors.shape[2], 1), dim=1)
-            found = [self._by_threshold(*self._nearness(own, sensors, real)) for own in blocks]
+            blocks = _blocks(updates, own, max(BLOCK_PAIRS // sensors.shape[2], 1))
+            found = [self._by_threshold(*self._nearness(*rows, sensors, real)) for rows in blocks]
             return torch.cat(found, dim=1)
         batch, rows = max(len(updates), len(sensors)), max(CACHED_PAIRS // sensors.shape[2], 1)
         samples = max(rows // updates.shape[1], 1)
@@ -43,17 +49,19 @@ class Search(NamedTuple):
         for first in range(0, batch, samples):
             some = slice(first, first + samples)
             own_real = None if real is None else real.expand(batch, -1)[some]
-            blocks = updates[some].split(rows, dim=1)
-            scored = (self._nearness(own, sensors[some], own_real) for own in blocks)
+            blocks = _blocks(updates[some], own, rows)
+            scored = (self._nearness(*block, sensors[some], own_real) for block in blocks)
             found.append(torch.cat([self._by_rank(*block) for block in scored], dim=1))
         return torch.cat(found)
 
     def _nearness(
-        self, updates: Tensor, sensors: Tensor, real: Tensor | None
+        self, updates: Tensor, own: Tensor | None, sensors: Tensor, real: Tensor | None
     ) -> tuple[Tensor, int | Tensor]:
         """The scores of a block, which are −∞ for padding, and how many each row picks."""
         with no_autocast(updates.device):
             scores = _closeness(updates, sensors) if self.euclidean else updates @ sensors
+        if own is not None:
+            scores[:, torch.arange(own.shape[0], device=own.device), own] = _NEARER_THAN_ANY
         if real is None:
             return scores, picks(self.amount, sensors.shape[2])
         count = picks_of_each(self.amount, real[:, None].sum(-1, keepdim=True), sensors.shape[2])
@@ -84,6 +92,12 @@ class Search(NamedTuple):
         if tied.any():
             found[tied] = self._by_threshold(scores[tied], count)
         return found
+
+
+def _blocks(updates: Tensor, own: Tensor | None, rows: int) -> list[tuple[Tensor, Tensor | None]]:
+    """The points of so many rows at a time, and their own numbers among the sensors."""
+    spans = [slice(first, first + rows) for first in range(0, updates.shape[1], rows)]
+    return [(updates[:, span], None if own is None else own[span]) for span in spans]
 
 
 def _closeness(updates: Tensor, sensors: Tensor) -> Tensor:

@@ -65,6 +65,17 @@ def kernel_shapes(layout: Layout) -> tuple[tuple[int, int, int], ...]:
 
 
 @constant
+def causal_axes(pattern: str) -> tuple[int, ...]:
+    return _causal_axes(pattern)
+
+
+@constant
+def is_uniform(pattern: str) -> bool:
+    """Whether padding leaves its edges among the real cells as they are without it."""
+    return not pattern or tiling.is_uniform(decode(pattern))
+
+
+@constant
 def edge_count(layout: Layout) -> int:
     return _edge_count(layout)
 
@@ -77,7 +88,7 @@ def hears_itself(layout: Layout) -> bool:
 
 @planned
 def groups(layout: Layout, device: torch.device) -> tuple[Group, ...]:
-    """One group for each kernel, and a last one for the global tokens, which hear everything."""
+    """One group for each kernel, and a last one for what the global tokens hear."""
     tables = _node_tables(layout)
     return tuple(Group(*(torch.from_numpy(t).to(device) for t in group)) for group in tables)
 
@@ -134,6 +145,11 @@ def offset_index(layout: Layout, device: torch.device) -> tuple[Tensor, ...]:
 
 
 @cached
+def _causal_axes(pattern: str) -> tuple[int, ...]:
+    return tiling.causal_axes(decode(pattern)) if pattern else ()
+
+
+@cached
 def _edge_count(layout: Layout) -> int:
     tables = _node_tables(layout)
     return sum(int((update >= 0).sum(1) @ (sensor >= 0).sum(1)) for update, sensor, _ in tables)
@@ -179,5 +195,8 @@ def _node_tables(layout: Layout) -> list[tuple[Ints, Ints, Ints]]:
     for t in tiles(layout):
         update, sensor = (np.where(c < 0, c, c + count) for c in (t.update, t.sensor))
         tables.append((update, np.hstack([leaders.repeat(len(sensor), 0), sensor]), t.variant))
+    if _causal_axes(layout[0]):  # they are sinks, each of which hears those up to itself
+        earlier = np.where(leaders <= leaders.T, leaders, tiling.ABSENT)
+        return [*tables, (leaders.T.copy(), earlier, np.zeros(count, np.int64))]
     everyone = np.arange(_sensors(layout))[None]
     return [*tables, (leaders, everyone, np.zeros(1, np.int64))]

@@ -19,14 +19,6 @@ from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError, by
 
 
-class Misfit(InputError):
-    """A grid that `pattern`, which is JSON, cannot be laid on."""
-
-    def __init__(self, message: str, pattern: str = "") -> None:
-        super().__init__(message)
-        self.pattern = pattern
-
-
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Tiles(Grouped):
     """It holds no tables itself; see `graphattn.core.forms.tables`."""
@@ -140,10 +132,7 @@ def lay_out(
         pinned(sensor_grid or grid),
         pinned([global_tokens]),
     )
-    try:
-        tables.kernel_shapes((pattern, grid, sensor_grid, leaders))
-    except InputError as error:
-        raise Misfit(str(error), pattern) from None
+    tables.kernel_shapes((pattern, grid, sensor_grid, leaders))  # refuses a grid that cannot fit
     return Tiles(
         pattern=pattern,
         sensors=leaders + math.prod(sensor_grid),
@@ -152,6 +141,7 @@ def lay_out(
         sensor_grid=sensor_grid,
         global_tokens=leaders,
         apart=grid != sensor_grid,
+        causal_axes=tables.causal_axes(pattern),
     )
 
 

@@ -23,6 +23,8 @@ def from_networkx(graph: Any, weight: str | None) -> Form:
         labels = list(graph)
     number = {label: index for index, label in enumerate(labels)}
     edges = list(graph.to_directed(as_view=True).edges(data=True))
+    if not graph.is_directed():  # they were given in no order, so theirs is that of `edges()`
+        edges.sort(key=lambda edge: (number[edge[1]], number[edge[0]]))
     index = [[number[edge[end]] for edge in edges] for end in (0, 1)]
     weights = None
     if any(weight in data for _, _, data in edges):

@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.dense import Dense
-from graphattn.core.forms.edges import MAX_NODES, EdgeList, Edges
+from graphattn.core.forms.edges import MAX_NODES, EdgeList, Edges, listed
+from graphattn.core.forms.lists import neighbours
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.picking import check_amount
 from graphattn.core.forms.tiles import Tiles, lay_out
@@ -18,7 +20,7 @@ from graphattn.core.tensors.caching import Plans, lasting
 from graphattn.core.tensors.checks import as_grid
 from graphattn.core.tensors.precision import widened
 from graphattn.core.tensors.private import constant
-from graphattn.core.tensors.tracing import is_eager, is_tracing, pinned
+from graphattn.core.tensors.tracing import is_eager, pinned
 from graphattn.errors import InputError, check_count
 from graphattn.patterns import Pattern
 from graphattn.patterns.limits import check_limit
@@ -71,7 +73,7 @@ def dense_form(matrix: Any) -> Form:
             "a dense graph has shape (updates, sensors), with (batch,) or (batch, heads) before "
             f"it if it varies, got {tuple(matrix.shape)}"
         )
-    updates, sensors = pinned(matrix.shape[-2:]) if is_tracing() else matrix.shape[-2:]
+    updates, sensors = matrix.shape[-2:]
     weighted = matrix.dtype != torch.bool
     # Reading values would stall a GPU and break a trace; there a negative entry is no edge.
     if weighted and matrix.is_cpu and is_eager(matrix):
@@ -90,34 +92,42 @@ def dense_form(matrix: Any) -> Form:
 
 
 def point_form(points: Any, k: int | float) -> Form:
-    points = points if isinstance(points, Tensor) else torch.as_tensor(points, device="cpu")
+    if not isinstance(points, Tensor):  # by way of NumPy, Python's floats keep their precision
+        points = torch.as_tensor(np.array(points), device="cpu")
     if points.ndim not in (2, 3) or 0 in points.shape[-2:] or points.is_complex():
         raise InputError(
             f"points have shape (batch, nodes, axes) or (nodes, axes), got {tuple(points.shape)}"
         )
-    batch = widened(points.detach() if points.ndim == 3 else points.detach()[None]).clone()
-    nodes = pinned(batch.shape[1:2])[0]
+    batch = points.detach() if points.ndim == 3 else points.detach()[None]
+    batch = widened(batch).clone() if batch.is_floating_point() else batch.double()
+    finite, nodes = lasting(batch.isfinite().all(-1)), pinned(batch.shape[1:2])[0]
+    readable = points.ndim == 2 or (finite.is_cpu and is_eager(finite))
+    real = None if readable and finite.all() else finite
     form = Nearest(
         sensors=nodes,
         updates=nodes,
+        update_mask=real,
+        sensor_mask=real,
+        unplaced=None if real is None else lasting(~real),
         update_points=batch,
-        sensor_points=batch,
+        sensor_points=None,
         amount=check_amount(k),
         euclidean=True,
         plans=Plans(),
     )
     if points.ndim == 3:
         return form
-    (update, sensor, _), *_ = form.evaluated().tables
-    index = torch.stack([sensor[0, 0], update.expand_as(sensor[0, 0])]).flatten(1)
-    return edge_form(index[:, index[0] >= 0], nodes, None)
+    with torch.inference_mode(False):
+        index, heard = (table[0, 0] for table in neighbours(form, form.home))
+        edges = listed(form, index[heard], heard.nonzero()[:, 0].contiguous(), None)
+    return dataclasses.replace(edges, unplaced=form.unplaced)
 
 
 def _sides(nodes: Sizes) -> tuple[int, int]:
     sizes = nodes if isinstance(nodes, Sequence) and not isinstance(nodes, str) else (nodes, nodes)
     if len(sizes) != 2:
         raise InputError(f"nodes is a count or (sensors, updates), got {nodes!r}")
-    if is_tracing() or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or any(isinstance(size, torch.SymInt) for size in sizes):
         sizes = pinned(sizes)
     return check_count("nodes", sizes[0]), check_count("nodes", sizes[1])
 

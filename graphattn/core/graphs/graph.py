@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends import dispatch
+from graphattn.core.forms import lists
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import of_one_sample
 from graphattn.core.graphs import exchange, given, scope
@@ -31,8 +32,8 @@ class Graph:
         71824
     """
 
-    def __init__(self, form: Form) -> None:
-        self._form = form
+    def __init__(self, form: Form, layer: scope.Scope | None = None) -> None:
+        self._form, self._scope = form, layer
 
     @staticmethod
     def from_pattern(
@@ -47,10 +48,12 @@ class Graph:
         Args:
             pattern: A `Pattern`, or a name of the gallery.
             grid: The sizes of the grid that the update cells tile.
-            global_tokens: How many nodes, before the grid's, hear and are heard by all.
+            global_tokens: How many nodes, before the grid's, hear and are heard by all. On a causal
+                pattern they hear only one another, in order.
             sensor_grid: Another grid for the sensors. A kernel's sensors keep their offsets from
                 its centre, which moves to the place under it: on each axis, cell `i` of `U` goes
-                to `⌊(i + ½)·S/U⌋`. A finer sensor grid pools, and a coarser one upsamples.
+                to `⌊(i + ½)·S/U⌋`. A finer sensor grid pools, and a coarser one upsamples. On a
+                causal axis the grids end together, as in decoding.
 
         Examples:
             >>> import graphattn as ga
@@ -118,6 +121,7 @@ class Graph:
 
         Args:
             points: `(batch, nodes, axes)`, or `(nodes, axes)` for one graph with an edge list.
+                A point that is not finite is padding.
             k: A count (int) or a share of the points (float). On a tie the lower index wins.
                 Padding is never picked in a batch.
 
@@ -191,12 +195,17 @@ class Graph:
         return self._form.sensor_grid
 
     @property
+    def causal(self) -> bool:
+        """Whether its pattern has a causal axis, so that no node may learn of later ones."""
+        return self._form.causal
+
+    @property
     def candidates(self) -> float | Tensor:
         """How many sensors each node chose among on a Top-k graph, and 1 on any other.
 
         It is a number, or broadcasts to `(batch, heads, updates, 1)`. `gin` divides its sum by it.
         """
-        return scope.current().applied_to(self._form).candidates()
+        return scope_of(self).applied_to(self._form).candidates()
 
     @property
     def weights(self) -> Tensor | None:
@@ -206,19 +215,54 @@ class Graph:
     def edges(self) -> tuple[Tensor, Tensor]:
         """`(sensor, update)` as int64 node numbers, sorted by update and then by sensor.
 
-        Values on edges follow this order, which a padding mask leaves alone. Only a graph that the
-        whole batch shares has one edge list; see `sample`.
+        Values on edges follow this order. It includes the edges of padding, which `live_edges`
+        tells apart. For Top-k and other graphs that differ by sample, see `neighbours`.
 
         Returns:
-            Two tensors `(edges,)`: the source of each edge, and its target.
+            Two tensors `(edges,)`: the source of each edge, and its target. On a k-NN graph they
+                are `(batch, edges)`.
 
         Examples:
             >>> import graphattn as ga
             >>> ga.Graph.full(2).edges()
             (tensor([0, 1, 0, 1]), tensor([0, 0, 1, 1]))
         """
-        sensor, update = self._form.edge_list(self._form.home)
+        sensor, update = lists.edges(self._form)
         return sensor.clone(), update.clone()  # the originals are cached and shared
+
+    def live_edges(self) -> Tensor:
+        """Which of `edges()` each sample and head has: False where an edge touches padding.
+
+        Returns:
+            Booleans that broadcast to `(batch, heads, edges)`.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> ga.Graph.full(2).masked(torch.tensor([[True, False]])).live_edges()
+            tensor([[[ True, False, False, False]]])
+        """
+        asked = scope_of(self)
+        form = asked.applied_to(self._form)
+        return lists.live_edges(form, asked.device or form.home).expand(*asked.planes, -1)
+
+    def neighbours(self) -> tuple[Tensor, Tensor]:
+        """The sensors of each update node, on any graph and without padding, to gather by.
+
+        Returns:
+            `index` and `real`, each `(batch, heads, updates, most)`. A row of `index` has the
+                node's sensors in rising order, and then zeros, where `real` is False. Outside a
+                layer, `batch` and `heads` are 1 unless the graph differs along them.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> index, real = ga.Graph.from_pattern("causal(2)", 3).neighbours()
+            >>> index[0, 0].tolist(), real[0, 0].tolist()
+            ([[0, 0], [0, 1], [1, 2]], [[True, False], [True, True], [True, True]])
+        """
+        asked = scope_of(self)
+        form = asked.applied_to(self._form)
+        index, real = lists.neighbours(form, asked.device or form.home)
+        return index.expand(*asked.planes, -1, -1), real.expand(*asked.planes, -1, -1)
 
     def degrees(
         self, device: torch.device | None = None, dtype: torch.dtype = torch.float32
@@ -238,7 +282,7 @@ class Graph:
             >>> ga.Graph.full((3, 2)).degrees()
             (tensor([3., 3.]), tensor([2., 2., 2.]))
         """
-        asked = scope.current()
+        asked = scope_of(self)
         form = asked.applied_to(self._form)
         return dispatch.degrees(form, asked.backend, torch.device(device or form.home), dtype)
 
@@ -272,7 +316,7 @@ class Graph:
                 f"only a graph with one node set has self-loops, got {self.sensors:,} sensors and "
                 f"{self.updates:,} other update nodes"
             )
-        return Graph(self._form.with_self_loops())
+        return Graph(self._form.with_self_loops(), self._scope)
 
     def masked(self, mask: Tensor | None, sensor_mask: Tensor | None = None) -> Graph:
         """The graph without the edges of padding.
@@ -294,7 +338,7 @@ class Graph:
             sensor_mask = lasting(check_mask(sensor_mask, (self.sensors,), "the sensors' mask"))
         elif self._form.one_set:
             sensor_mask = mask
-        return Graph(self._form.with_masks(mask, sensor_mask))
+        return Graph(self._form.with_masks(mask, sensor_mask), self._scope)
 
     def sample(self, index: int = 0, head: int = 0) -> Graph:
         """The graph of one sample and head, which has an edge list and can be exported.
@@ -373,6 +417,11 @@ class Graph:
         two = f"{self.sensors:,} sensors and {self.updates:,} updates"
         nodes = f"{self.updates:,} nodes" if self._form.one_set else two
         return f"<Graph of {nodes}, as {self._form.kind}>"
+
+
+def scope_of(graph: Graph) -> scope.Scope:
+    """What the layer asks of a primitive on `graph`."""
+    return scope.current(graph._scope if isinstance(graph, Graph) else None)
 
 
 def form_of(graph: Graph) -> Form:

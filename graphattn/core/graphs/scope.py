@@ -1,8 +1,8 @@
 """What a layer asks of every primitive that its operator calls, on whatever graph.
 
 The scope belongs to the thread. `torch.compile` can follow that, and a checkpoint around the layer
-enters it again by itself. A checkpoint inside the operator does not, so there the backward pass
-recalls it.
+enters it again by itself. A checkpoint inside the operator does not. There the graph that the
+operator was given brings the scope along, and for any other graph the backward pass recalls it.
 """
 
 import dataclasses
@@ -38,10 +38,15 @@ class Scope:
         apart: bool = False,
         edge_bias: EdgeBias | None = None,
         wants_weights: bool = False,
+        planes: tuple[int, int] = (-1, -1),
+        device: torch.device | None = None,
     ) -> None:
         self.backend, self.dropout, self.edge_bias = backend, dropout, edge_bias
         self.update_mask, self.sensor_mask, self.apart = update_mask, sensor_mask, apart
         self.wants_weights = wants_weights
+        self.planes = planes
+        """The layer's batch and heads, as sizes for `expand`."""
+        self.device = device
         self.weights: Form | None = None
         """The graph of the latest sum, weighted as that sum was."""
         self.used: list[str] = []
@@ -93,14 +98,15 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def current() -> Scope:
-    """The scope of the operator that is running, or one that asks for nothing."""
+def current(brought: Scope | None = None) -> Scope:
+    """The running operator's scope, or that which a graph `brought`, or one that asks nothing."""
     scope = _thread.scope
     if torch.compiler.is_compiling():
         return Scope() if scope is None else scope
     if scope is None:
-        return _recalled() or Scope()
-    scope.checkpointed = scope.checkpointed or private.saving_mode() != scope.saving_mode
+        return brought or _recalled() or Scope()
+    if brought is not scope and private.saving_mode() != scope.saving_mode:
+        scope.checkpointed = True
     return scope
 
 
@@ -131,8 +137,13 @@ class _Recall(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
         _ = ctx.saved_tensors  # a checkpoint around the layer recomputes now, outside the scope
-        if (place := private.backward_place()) is not None:
-            _thread.recalled = _Recalled(ctx.scope, place[0], ctx.first_node)
+        if (place := private.backward_place()) is None:
+            raise RuntimeError(
+                f"with torch {torch.__version__}, the layer's mask and dropout cannot follow a "
+                "graph that its operator makes into a checkpoint; use the graph that the operator "
+                "is given, or put the checkpoint around the layer"
+            )
+        _thread.recalled = _Recalled(ctx.scope, place[0], ctx.first_node)
         return d_out, None, None
 
 

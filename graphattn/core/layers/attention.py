@@ -1,7 +1,7 @@
 """The attention layer: build a graph, pass messages, project."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,24 +10,41 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from graphattn.core.backends.dispatch import check_backend
-from graphattn.core.forms.base import Form, Grid
+from graphattn.core.forms import tables
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.tiles import Tiles, lay_out
 from graphattn.core.graphs import scope
-from graphattn.core.graphs.builders import Fixed, GraphLike, Tiled, as_builder
-from graphattn.core.graphs.builders.heads import Heads, Tokens, build, reads_of, unweighted
+from graphattn.core.graphs.builders import Fixed, GraphLike, as_builder
+from graphattn.core.graphs.builders.heads import (
+    Heads,
+    Tokens,
+    build,
+    by_head,
+    laid_by,
+    reads_grid,
+    reads_of,
+    unweighted,
+)
 from graphattn.core.graphs.graph import Graph, form_of
+from graphattn.core.layers.bias import FullBias
+from graphattn.core.layers.boxes import on_boxes
 from graphattn.core.layers.linear import quickly
-from graphattn.core.layers.places import rotated
-from graphattn.core.layers.position import bias_for, make_bias
-from graphattn.core.layers.probe import pattern_of
-from graphattn.core.layers.tokens import Nodes, as_edge_features, as_nodes
-from graphattn.core.operators import OPERATORS
+from graphattn.core.layers.places import Axes, rotated
+from graphattn.core.layers.position import Alibi, bias_for, check_declared, make_bias
+from graphattn.core.layers.tokens import (
+    Nodes,
+    as_edge_features,
+    as_nodes,
+    check_on_grid,
+    without_input,
+)
+from graphattn.core.operators import Operator, as_operator
 from graphattn.core.operators.arguments import check_shared
-from graphattn.core.operators.base import declared
 from graphattn.core.tensors.checks import check_alike, check_device
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.precision import autocasting
 from graphattn.core.tensors.private import uncompiled_on_old_torch
-from graphattn.errors import InputError, by, check_count, check_probability
+from graphattn.errors import InputError, check_count, check_probability
 from graphattn.patterns.limits import check_grid
 from graphattn.support.registry import Named
 
@@ -51,7 +68,8 @@ class GraphAttention(nn.Module):
             `"none"` or None has none. `"auto"` is `"pair"` for `dot` on a pattern.
         grid: The grid to assume for input of shape `(batch, nodes, dim)`. Full attention makes its
             position bias for this grid.
-        global_tokens: How many nodes before the grid's hear and are heard by all.
+        global_tokens: How many nodes before the grid's hear and are heard by all. On a causal
+            pattern they hear only one another, in order.
         dropout: The probability of dropping an edge's attention in training.
         backend: As in `attention`.
         rope: Whether to rotate q and k by their place on each axis of the grid.
@@ -74,7 +92,7 @@ class GraphAttention(nn.Module):
         dim: int,
         heads: int,
         graph: GraphLike | None,
-        op: Named | nn.Module = "dot",
+        op: Named | Operator = "dot",
         *,
         bias: str | None = "auto",
         grid: Sequence[int] | None = None,
@@ -107,23 +125,25 @@ class GraphAttention(nn.Module):
         self.dropout = check_probability("dropout", dropout)
         head_dim = self.out_dim // heads
 
-        self.op = op if isinstance(op, nn.Module) else OPERATORS.create(op, heads, head_dim)
-        if not declared(self.op, "attends"):
+        self.op = as_operator(op, heads, head_dim)
+        if not self.op.attends:
             self._check_used([], self.dropout, edge_dim is not None)
         self.builder = None if graph is None else as_builder(graph)
-        if self.builder is not None and not declared(self.op, "reads_weights"):
+        if self.builder is not None and not self.op.reads_weights:
             self.builder = unweighted(self.builder)
         if isinstance(self.builder, Heads):
             self.builder.check(heads)
         if isinstance(graph, Graph) and graph.grid is not None:
             self.grid, self.global_tokens = self.grid or graph.grid, form_of(graph).global_tokens
         self.bias_kind = bias or "none"
-        self.bias = make_bias(self.bias_kind, self._patterns(), heads, self.grid)
+        self.bias = make_bias(self.bias_kind, self.builder, self.op.takes_bias, heads, self.grid)
+        within = () if self.builder is None else map(laid_by, self.builder.modules())
+        self._patterns = tuple(filter(None, within))  # those that it lays, or chooses within
 
         reads = "input" if self.builder is None else reads_of(self.builder)
         self.q = self.k = None
-        if declared(self.op, "reads_qk") or reads != "input":
-            learns = declared(self.op, "reads_qk") or reads == "qk"
+        if self.op.reads_qk or reads != "input":
+            learns = self.op.reads_qk or reads == "qk"
             self.q = nn.Linear(dim, self.out_dim).requires_grad_(learns)
             # A bias on K would move all the scores of a row alike, so it could never learn.
             self.k = nn.Linear(dim, self.kv_heads * head_dim, bias=False).requires_grad_(learns)
@@ -156,8 +176,8 @@ class GraphAttention(nn.Module):
             x: `(batch, *grid, dim)`, `(batch, nodes, dim)` with any global tokens first, or
                 `(nodes, dim)`.
             grid: The grid of flat input.
-            mask: Boolean, shaped as `x` less its last axis; False marks padding, which neither
-                hears nor is heard.
+            mask: Boolean, shaped as `x` less its last axis; False marks padding. A padded sample
+                gives what it gives alone.
             return_weights: Also return the graph, weighted by the attention of `dot` and `gat` or
                 by the edge weights of `gcn` and `gin`.
             graph: A finished graph for this call, in place of the layer's.
@@ -176,23 +196,51 @@ class GraphAttention(nn.Module):
             >>> attention.to_dense().shape
             torch.Size([1, 2, 45, 45])
         """
-        finished = (
-            self.builder.graph if graph is None and isinstance(self.builder, Fixed) else graph
-        )
+        finished = None if graph is None else form_of(graph)
+        if graph is None and isinstance(self.builder, Fixed):
+            finished = form_of(self.builder.graph)
         updates, sensors = self._nodes(
             x, grid, mask, context, context_mask, finished, graph is None
         )
-        tokens, v = self._tokens(updates, sensors)
-        form = self._form(tokens, graph)
+        attend = functools.partial(self._attend, graph, edge_features, return_weights)
+        # Edge features name the edges of the whole grid, so with them those must stay.
+        if edge_features is not None or not self._padding_moves(updates, sensors, finished):
+            out, weights = attend(updates, sensors)
+        elif isinstance(finished, Tiles):
+            lay = functools.partial(self._attend_on, finished.pattern, return_weights)
+            out, weights = on_boxes(lay, updates, sensors, [finished.pattern])
+        else:
+            out, weights = on_boxes(attend, updates, sensors, self._patterns)
+        if self.proj is not None:
+            out = quickly(self.proj, out)
+            out = F.relu(out) if self.op.relu else out
+        out = out.reshape(*x.shape[:-1], out.shape[-1])
+        return out if weights is None else (out, Graph(weights))
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, heads={self.heads}, backend={self.backend!r}"
+
+    def _attend(
+        self,
+        graph: Graph | None,
+        edge_features: Tensor | None,
+        return_weights: bool,
+        updates: Nodes,
+        sensors: Nodes,
+    ) -> tuple[Tensor, Form | None]:
+        """The joined heads, `(batch, updates, out_dim)`, and the weighted graph if it is wanted."""
+        causal = self._causal_axes(graph)
+        tokens, v = self._tokens(updates, sensors, causal)
+        form = self._form(tokens, graph, causal)
 
         named: dict[str, Any] = {}
         edge_bias = self._edge_bias(form, edge_features, v)
-        if self.bias is not None and not (graph is None and self._lays_another_pattern(form)):
-            tables, by_edge = bias_for(self.bias, form, updates.grid, sensors.grid, v, self.heads)
-            named["bias"] = tables
+        if self.bias is not None:
+            grids = updates.grid, sensors.grid
+            named["bias"], by_edge = bias_for(self.bias, form, grids, causal, v, self.heads)
             if by_edge is not None:
                 edge_bias = by_edge if edge_bias is None else edge_bias + by_edge
-        if sensors is not updates and declared(self.op, "takes_own"):
+        if sensors is not updates and self.op.takes_own:
             named["own"] = self._heads(self.v, updates, self.kv_heads)
 
         asked = scope.Scope(
@@ -203,53 +251,55 @@ class GraphAttention(nn.Module):
             apart=sensors is not updates,
             edge_bias=None if edge_bias is None else scope.EdgeBias(edge_bias, form.origin),
             wants_weights=return_weights,
+            planes=(v.shape[0], self.heads),
+            device=v.device,
         )
-        given = Graph(asked.applied_to(form))
-        out = scope.within(asked, lambda: self.op(given, tokens.q, tokens.k, v, **named))
+        form = asked.applied_to(form)
+        out = scope.within(
+            asked, lambda: self.op(Graph(form, asked), tokens.q, tokens.k, v, **named)
+        )
         self._check_used(asked.used, asked.dropout, edge_bias is not None)
-        out = rearrange(out, "b h n d -> b n (h d)")
-        if self.proj is not None:
-            out = quickly(self.proj, out)
-            out = F.relu(out) if declared(self.op, "relu") else out
-        out = out.reshape(*x.shape[:-1], out.shape[-1])
-        if not return_weights:
-            return out
-        return out, given if asked.weights is None else Graph(asked.weights)
+        weights = form if asked.weights is None else asked.weights
+        return rearrange(out, "b h n d -> b n (h d)"), weights if return_weights else None
 
-    def extra_repr(self) -> str:
-        return f"dim={self.dim}, heads={self.heads}, backend={self.backend!r}"
+    def _attend_on(
+        self, pattern: str, return_weights: bool, updates: Nodes, sensors: Nodes
+    ) -> tuple[Tensor, Form | None]:
+        """`_attend` on the pattern of a finished graph, laid on the grids of these nodes."""
+        graph = Graph(lay_out(pattern, updates.grid, sensors.grid, updates.global_tokens))
+        return self._attend(graph, None, return_weights, updates, sensors)
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # Format 1 gave a user's builder no position bias, and its weights hold no table.
-        lacks = f"{prefix}v.weight" in state_dict and f"{prefix}bias.tables.0" not in state_dict
-        if lacks and self._bias_is_guessed():
-            warnings.warn(f"{prefix}bias is not among the weights, so it is removed", stacklevel=2)
-            self.bias = None
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _bias_is_guessed(self) -> bool:
-        """Whether it has a position bias only because a trial of its builder gave a pattern."""
-        unknown = not isinstance(self.builder, Tiled | Fixed | Heads)
-        return self.bias is not None and self.bias_kind == "auto" and unknown
-
-    def _lays_another_pattern(self, form: Form) -> bool:
-        bias: Any = self.bias
-        if not self._bias_is_guessed() or bias.fits(form):
+    def _padding_moves(self, updates: Nodes, sensors: Nodes, finished: Form | None) -> bool:
+        """Whether padding could move the edges or the bias of the real nodes."""
+        x, cross = updates.features, sensors is not updates
+        if (updates.mask is None and sensors.mask is None) or x.shape[0] == 0 or x.is_meta:
             return False
-        warnings.warn("the builder gave another graph than its pattern, so no bias", stacklevel=2)
-        return True
+        if finished is None:
+            builders = [] if self.builder is None else by_head(self.builder)
+            if any(isinstance(own, Fixed) for own in builders):  # a head's graph fixes the nodes
+                return False
+            patterns, uniform = self._patterns, not any(reads_grid(own) for own in builders)
+        elif isinstance(finished, Tiles) and not finished.masked:
+            if finished.pattern and (finished.grid, finished.sensor_grid) != (
+                updates.grid,
+                sensors.grid,
+            ):
+                return False
+            patterns, uniform = (finished.pattern,), tables.is_uniform(finished.pattern)
+        else:
+            return False
+        by_size = cross if isinstance(self.bias, Alibi) else self._resamples_bias()
+        return not uniform or (cross and any(patterns)) or by_size
 
-    def _patterns(self) -> list[str | None] | None:
-        if self.bias_kind == "none" or not declared(self.op, "takes_bias"):
-            return None
-        builders = [] if self.builder is None else [self.builder]
-        sizes = self.heads, self.out_dim // self.heads, self.grid, self.global_tokens
-        return [
-            pattern_of(own, *sizes)
-            for own in (self.builder if isinstance(self.builder, Heads) else builders)
-        ]
+    def _resamples_bias(self) -> bool:
+        biases = self.bias if isinstance(self.bias, nn.ModuleList) else [self.bias]
+        return any(isinstance(bias, FullBias) for bias in biases)
+
+    def _causal_axes(self, graph: Graph | None) -> Axes:
+        """Those of the graph to come. RoPE needs them before a builder runs."""
+        if graph is not None:
+            return form_of(graph).causal_axes
+        return tables.causal_axes(self._patterns[0]) if self._patterns else ()
 
     def _nodes(
         self,
@@ -258,19 +308,21 @@ class GraphAttention(nn.Module):
         mask: Tensor | None,
         context: Tensor | None,
         context_mask: Tensor | None,
-        finished: Graph | None,
+        finished: Form | None,
         own_graph: bool,
     ) -> tuple[Nodes, Nodes]:
         """The update nodes and the sensors, which are the same object without a context."""
         usual, usual_sensors, leaders = self.grid, None, self.global_tokens
-        if finished is not None and form_of(finished).grid is not None:
+        if finished is not None and finished.grid is not None:
             usual = usual if own_graph else finished.grid
-            usual_sensors, leaders = finished.sensor_grid, form_of(finished).global_tokens
+            usual_sensors, leaders = finished.sensor_grid, finished.global_tokens
         updates = sensors = as_nodes("x", x, self.dim, mask, grid, usual, leaders)
         if type(self.v) is nn.Linear:  # a wrapped or quantised one checks its own input
             check_device("x", x, "the layer", self.v.weight)
             if x.dtype != self.v.weight.dtype and not autocasting(x.device):
                 raise InputError(f"x is {x.dtype} but the layer is {self.v.weight.dtype}")
+        if finished is not None and finished.unplaced is not None:
+            updates = sensors = without_input(updates, finished.unplaced)
         if context is not None and not (context is x and context_mask is mask):
             sensors = as_nodes(
                 "context", context, self.dim, context_mask, None, usual_sensors, leaders
@@ -279,11 +331,11 @@ class GraphAttention(nn.Module):
         elif context is None and context_mask is not None:
             raise InputError("context_mask= needs context=; the mask of x is mask=")
         if finished is not None:
-            _check_grid(usual, updates.grid, "x")
-            _check_grid(None if sensors is updates else usual_sensors, sensors.grid, "context")
+            check_on_grid("x", updates, usual)
+            check_on_grid("context", sensors, None if sensors is updates else usual_sensors)
         return updates, sensors
 
-    def _tokens(self, updates: Nodes, sensors: Nodes) -> tuple[Tokens, Tensor]:
+    def _tokens(self, updates: Nodes, sensors: Nodes, causal: Axes) -> tuple[Tokens, Tensor]:
         """What the builder and the operator read, and the values."""
         split = self.heads if self.dim % self.heads == 0 else 1
         q = k = rearrange(updates.features, "b n (h d) -> b h n d", h=split)
@@ -294,7 +346,7 @@ class GraphAttention(nn.Module):
             q = self._heads(self.q, updates, self.heads)
             k = self._heads(self.k, sensors, self.kv_heads)
         if self.rope:
-            q, k = rotated(q, updates.grid, updates.grid), rotated(k, sensors.grid, updates.grid)
+            q, k = rotated(q, k, updates, sensors, causal)
         tokens = Tokens(q, k, *inputs, updates.grid, mask=updates.mask)
         if sensors is not updates:
             tokens = tokens._replace(sensor_grid=sensors.grid, sensor_mask=sensors.mask)
@@ -304,17 +356,25 @@ class GraphAttention(nn.Module):
         projected = quickly(projection, nodes.features)
         return with_heads(rearrange(projected, "b n (h d) -> b h n d", h=heads), self.heads)
 
-    def _form(self, tokens: Tokens, graph: Graph | None) -> Form:
+    def _form(self, tokens: Tokens, graph: Graph | None, causal: Axes) -> Form:
         if graph is not None:
             form = form_of(graph)
         elif self.builder is not None:
             form = build(self.builder, tokens)
+            if self.bias_kind == "auto" and self.op.takes_bias:
+                check_declared(self.builder, form)
         else:
             raise InputError("the layer was made with graph=None, so each call needs graph=")
         if tokens.sensor_grid is None and not form.one_set:
             raise InputError(
                 f"the graph has {form.sensors:,} sensors and {form.updates:,} updates, so the "
                 "layer needs the sensors as context="
+            )
+        placed = tokens.sensor_grid is not None and (self.rope or isinstance(self.bias, Alibi))
+        if placed and any(part.causal_axes != causal for part in form.parts or (form,)):
+            raise InputError(
+                "with context=, rope and alibi align the ends of causal axes, so all heads need "
+                "the same ones, and a builder must name its causal pattern in the attribute `lays`"
             )
         if form.grid is not None:
             return form
@@ -341,10 +401,3 @@ class GraphAttention(nn.Module):
             raise InputError(
                 f"the operator {name} takes no softmax, so edge features cannot bias it"
             )
-
-
-def _check_grid(expected: Grid | None, grid: Grid, name: str) -> None:
-    if expected is not None and len(expected) > 1 and grid != expected:
-        raise InputError(
-            f"the layer's graph is for a {by(expected)} grid, got {by(grid)} as {name}"
-        )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
 from graphattn.core.forms.tiles import Tiles
+from graphattn.core.graphs.builders.heads import Heads, by_head, laid_by
 from graphattn.core.layers import places
 from graphattn.core.layers.bias import KINDS, FullBias, PatternBias
 from graphattn.errors import InputError, check_choice
@@ -14,6 +15,7 @@ from graphattn.errors import InputError, check_choice
 CHOICES = ("auto", "none", *KINDS, "alibi")
 
 _NEEDS = "needs op='dot', or another operator that takes a bias, on a pattern or on full attention"
+_DECLARE = 'Set its attribute `lays` to that pattern, as in lays = "octagon"'
 
 
 class Alibi(nn.Module):
@@ -21,31 +23,45 @@ class Alibi(nn.Module):
 
 
 def make_bias(
-    kind: str, patterns: list[str | None] | None, heads: int, grid: Grid | None
+    kind: str, builder: nn.Module | None, takes_bias: bool, heads: int, grid: Grid | None
 ) -> nn.Module | None:
-    """`patterns` has the layer's or each head's; it is None if the operator takes no bias."""
+    """The layer's bias, which is a list of them if the builder is one."""
     check_choice("bias", kind, CHOICES)
-    if kind == "none" or (kind == "auto" and not any(patterns or ())):
+    if kind == "none" or (kind == "auto" and (builder is None or not takes_bias)):
         return None
-    if patterns is None or (kind != "auto" and None in patterns):
+    builders = [] if builder is None else by_head(builder)
+    lays_none = any(getattr(own, "lays", "") is None for own in builders)
+    if not takes_bias or (kind != "auto" and lays_none):
         raise InputError(f"bias={kind!r} {_NEEDS}")
     if kind == "alibi":
         return Alibi()
-    if len(patterns) == 1:
-        return _learned(kind, patterns[0], heads, grid)
-    if not patterns:
+    if builder is None:
         raise InputError(
             f"bias={kind!r} needs the pattern when the layer is made, to size its table"
         )
-    return nn.ModuleList([_learned(kind, pattern, 1, grid) for pattern in patterns])  # type: ignore[misc]
+    if not isinstance(builder, Heads):
+        return _learned(kind, builder, heads, grid)
+    each: list[Any] = [_learned(kind, own, 1, grid) for own in builder]
+    return None if each.count(None) == len(each) else nn.ModuleList(each)
+
+
+def check_declared(builder: nn.Module, form: Form) -> None:
+    """Refuse a pattern that is owed a bias, and has none since its builder did not name it."""
+    for own, part in zip(by_head(builder), form.parts or (form,), strict=False):
+        if isinstance(part, Tiles) and part.pattern and not hasattr(own, "lays"):
+            raise InputError(
+                f"{type(own).__name__} returns a pattern's graph, which has a position bias. "
+                f'{_DECLARE}, or make the layer with bias="none"'
+            )
 
 
 def bias_for(
-    bias: nn.Module, form: Form, grid: Grid, sensor_grid: Grid, q: Tensor, heads: int
+    bias: nn.Module, form: Form, grids: places.Grids, causal: places.Axes, q: Tensor, heads: int
 ) -> tuple[Any, Tensor | None]:
     """What the operator gets as `bias`, and what only a value for each edge can say."""
     if isinstance(bias, Alibi):
-        return _alibi(form, grid, sensor_grid, places.alibi_slopes(heads, q))
+        return _alibi(form, grids, causal, places.alibi_slopes(heads, q))
+    grid = grids[0]
     if not isinstance(bias, nn.ModuleList):
         return _tables(bias, form, grid), None
     if len(form.parts) != len(bias):
@@ -55,11 +71,16 @@ def bias_for(
     return [_tables(own, part, grid) for own, part in zip(bias, form.parts, strict=True)], None
 
 
-def _learned(kind: str, pattern: str | None, heads: int, grid: Grid | None) -> nn.Module | None:
+def _learned(kind: str, builder: nn.Module, heads: int, grid: Grid | None) -> nn.Module | None:
+    pattern = laid_by(builder)
     if pattern:
         return PatternBias("pair" if kind == "auto" else kind, heads, tables.decode(pattern))
     if kind == "auto":
         return None
+    if pattern is None:
+        raise InputError(
+            f"bias={kind!r} {_NEEDS}. If {type(builder).__name__} lays one: {_DECLARE}"
+        )
     if grid is None:
         raise InputError(f"bias={kind!r} on full attention needs grid=, to size its table")
     return FullBias(kind, heads, grid)
@@ -77,10 +98,12 @@ def _tables(bias: Any, form: Form, grid: Grid) -> list[Tensor] | None:
     return found
 
 
-def _alibi(form: Form, grid: Grid, sensor_grid: Grid, slopes: Tensor) -> tuple[Any, Tensor | None]:
+def _alibi(
+    form: Form, grids: places.Grids, causal: places.Axes, slopes: Tensor
+) -> tuple[Any, Tensor | None]:
     if not all(part.kind == "tiles" for part in form.parts or (form,)):
         raise InputError(f"bias='alibi' {_NEEDS}")
     if isinstance(form, Tiles) and places.has_distance_tables(form.layout):
-        distances = places.distance_tables(form.layout, grid, sensor_grid, slopes)
+        distances = places.distance_tables(form.layout, grids, slopes)
         return [-slopes[:, None, None, None] * table for table in distances], None
-    return None, -places.edge_distances(form, grid, sensor_grid, slopes)[:, None, None] * slopes
+    return None, -places.edge_distances(form, grids, causal, slopes)[:, None, None] * slopes

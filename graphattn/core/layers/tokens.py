@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphattn.core.forms.base import Grid
 from graphattn.core.tensors.checks import as_grid, check_device, check_floating, check_mask
-from graphattn.core.tensors.tracing import is_tracing, pinned
+from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError, by
 
 
@@ -18,6 +18,10 @@ class Nodes(NamedTuple):
     grid: Grid
     mask: Tensor | None
     """`(batch or 1, nodes)`."""
+
+    @property
+    def global_tokens(self) -> int:
+        return pinned(self.features.shape[1:2])[0] - math.prod(self.grid)
 
 
 def as_nodes(
@@ -40,8 +44,6 @@ def as_nodes(
     if x.ndim == 2:
         x, mask = x[None], mask[None] if isinstance(mask, Tensor) and mask.ndim == 1 else mask
     own = pinned(x.shape[1:-1])
-    if is_tracing():  # the trace holds this grid's tables, so it must fail on any other
-        x = x.expand(-1, *own, -1)
     nodes, grid = math.prod(own), None if grid is None else as_grid(grid)
     if len(own) > 1 and grid is not None and grid != own:
         raise InputError(f"{name} has a {by(own)} grid, got grid={grid}")
@@ -60,6 +62,24 @@ def as_nodes(
         raise InputError(f"the padding mask has {len(mask)} samples but {name} has {len(x)}")
     mask = mask.flatten(1)
     return Nodes(x.flatten(1, -2).masked_fill(~mask[..., None], 0), sizes, mask)
+
+
+def without_input(nodes: Nodes, unplaced: Tensor) -> Nodes:
+    """`nodes` with zeros for the points that a graph could not place, which may hold NaN."""
+    x = nodes.features
+    if unplaced.shape[1] != x.shape[1] or unplaced.shape[0] not in (1, x.shape[0]):
+        raise InputError(
+            f"the graph's points are (batch, nodes) = {tuple(unplaced.shape)} but x has "
+            f"{tuple(x.shape[:2])}"
+        )
+    return nodes._replace(features=x.masked_fill(unplaced[..., None].to(x.device), 0))
+
+
+def check_on_grid(name: str, nodes: Nodes, expected: Grid | None) -> None:
+    if expected is not None and len(expected) > 1 and nodes.grid != expected:
+        raise InputError(
+            f"the layer's graph is for a {by(expected)} grid, got {by(nodes.grid)} as {name}"
+        )
 
 
 def as_edge_features(features: object, dim: int | None, like: Tensor) -> Tensor:

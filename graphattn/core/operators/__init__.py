@@ -10,15 +10,26 @@ from graphattn.core.operators.dot import Dot
 from graphattn.core.operators.gat import GAT
 from graphattn.core.operators.gcn import GCN
 from graphattn.core.operators.gin import GIN
-from graphattn.support.registry import Registry
+from graphattn.errors import InputError
+from graphattn.support.registry import Named, Registry
 
-__all__ = ["OPERATORS", "Operator", "register_operator"]
+__all__ = ["OPERATORS", "Operator", "as_operator", "register_operator"]
 
 Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
 
 OPERATORS: Registry[nn.Module] = Registry(
     "operator", {"dot": Dot, "gat": GAT, "gcn": GCN, "gin": GIN}
 )
+
+
+def as_operator(op: Named | nn.Module, heads: int, head_dim: int) -> Operator:
+    """The operator for anything that `op=` takes."""
+    made = op if isinstance(op, nn.Module) else OPERATORS.create(op, heads, head_dim)
+    if not isinstance(made, Operator):
+        raise InputError(
+            f"an operator must be a subclass of graphattn.Operator, got {type(made).__name__}"
+        )
+    return made
 
 
 def register_operator(name: str) -> Callable[[Maker], Maker]:

@@ -56,8 +56,3 @@ class Operator(nn.Module):
             v: The values, shaped as `k`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(graph, q, k, v)")
-
-
-def declared(operator: nn.Module, name: str) -> bool:
-    """One of the attributes above. Any module can be an operator, so it may lack them."""
-    return bool(getattr(operator, name, getattr(Operator, name)))

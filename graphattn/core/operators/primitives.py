@@ -8,8 +8,7 @@ from graphattn.core.backends import dispatch
 from graphattn.core.backends.call import Additive, Call, Dot, Given, Own, Score, draw_dropout
 from graphattn.core.backends.weights import weighted_form
 from graphattn.core.forms.base import Form
-from graphattn.core.graphs import scope
-from graphattn.core.graphs.graph import Graph, form_of
+from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.graphs.scope import Scope
 from graphattn.core.operators.arguments import (
     Bias,
@@ -225,7 +224,7 @@ def weighted_sum(
 
 
 def _in_scope(graph: Graph) -> tuple[Scope, Form]:
-    asked = scope.current()
+    asked = scope_of(graph)
     return asked, asked.applied_to(form_of(graph))
 
 

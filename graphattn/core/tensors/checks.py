@@ -1,12 +1,13 @@
 """Checks on the tensors that users hand to builders and primitives."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphattn.core.tensors.precision import autocasting
-from graphattn.core.tensors.tracing import is_tracing, pinned
+from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 from graphattn.patterns.limits import check_grid
 
@@ -31,10 +32,9 @@ def check_floating(name: str, tensor: Tensor) -> None:
 
 def as_grid(grid: int | Sequence[int]) -> tuple[int, ...]:
     """`check_grid`, which here pins the symbolic sizes of a traced tensor's shape."""
-    if torch.compiler.is_compiling() or is_tracing():
-        return pinned(grid if isinstance(grid, tuple | list) else [grid])  # type: ignore[list-item]
-    if isinstance(grid, tuple) and any(isinstance(size, torch.SymInt) for size in grid):
-        return pinned(grid)
+    sizes: Any = grid if isinstance(grid, tuple | list) else [grid]
+    if torch.compiler.is_compiling() or any(isinstance(size, torch.SymInt) for size in sizes):
+        return pinned(sizes)
     return check_grid(grid)
 
 

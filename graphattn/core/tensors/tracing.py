@@ -9,31 +9,47 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.core.tensors.private import is_transformed, watched
+from graphattn.errors import InputError
 
 Result = TypeVar("Result")
 
 
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` is at work. Sizes are then tensors."""
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
-
-
 def is_exporting() -> bool:
-    if hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting():
-        return True
-    return is_tracing()
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def is_eager(tensor: Tensor | None = None) -> bool:
     """Whether operations simply run, on real tensors, with nothing looking on."""
-    if torch.compiler.is_compiling() or watched() or is_transformed() or is_tracing():
+    if torch.compiler.is_compiling() or watched() or is_transformed():
         return False
     return tensor is None or type(tensor) in (Tensor, nn.Parameter)
 
 
 def pinned(sizes: Iterable[int]) -> tuple[int, ...]:
-    """Sizes as plain numbers, where a trace made them symbolic. Index tables need real ones."""
-    return tuple([operator.index(size) for size in sizes])
+    """Sizes as plain numbers, where a trace made them symbolic. Index tables need real ones.
+
+    `torch.compile` compiles again for other sizes. A trace or an ONNX file would not notice them,
+    and would use these tables, so both are refused.
+    """
+    plain = []
+    for size in sizes:
+        if type(size) is not int or torch.compiler.is_compiling():
+            _check_fixed(size)
+        plain.append(operator.index(size))
+    return tuple(plain)
+
+
+def _check_fixed(size: Any) -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise InputError(
+            "torch.jit.trace is not supported; use torch.export, torch.compile or "
+            "torch.onnx.export(..., dynamo=True)"
+        )
+    if is_exporting() and not torch.fx.experimental.symbolic_shapes.has_static_value(size):
+        raise InputError(
+            "attention is planned for its sizes, so only the batch can be dynamic in an export; "
+            "export once for each height, width or length"
+        )
 
 
 def aside(function: Callable[..., Result], *args: Any) -> Result:

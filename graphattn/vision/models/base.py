@@ -13,11 +13,13 @@ from graphattn.core.graphs.builders import Calibration
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.core.layers.bias import FullBias, LearnedBias
 from graphattn.core.layers.linear import quickly
+from graphattn.core.operators.gcn import GCN
 from graphattn.core.tensors.checks import check_device, check_floating
 from graphattn.core.tensors.precision import autocasting
 from graphattn.errors import InputError, check_count
 from graphattn.vision.models.position import PositionTable
 from graphattn.vision.models.settings import Settings
+from graphattn.vision.models.stored_biases import make_stored_biases
 
 _GRID_TABLES = (Calibration, FullBias, PositionTable)
 
@@ -106,8 +108,10 @@ class Classifier(nn.Module):
     def resized(self, img_size: int | Sequence[int]) -> Self:
         """A copy made for another image size, with its position tables resampled."""
         settings = dataclasses.replace(self.settings, img_size=img_size)  # type: ignore[arg-type]
-        model = type(self)(self.name, settings, self.backend).to(next(self.parameters()))
+        model = type(self)(self.name, settings, self.backend)
         state = self.state_dict()
+        make_stored_biases(model, state)
+        model.to(next(self.parameters()))
         for (prefix, old), new in zip(self.named_modules(), model.modules(), strict=True):
             if isinstance(old, _GRID_TABLES) and isinstance(new, _GRID_TABLES):
                 state |= {f"{prefix}.{key}": t for key, t in old.tables_for(new.grid).items()}
@@ -144,6 +148,8 @@ class Classifier(nn.Module):
             raise InputError(f"images are {images.dtype} but the model is {weight.dtype}")
 
     def _initialise(self, module: nn.Module) -> None:
+        if isinstance(module, GCN):
+            module.hides_future = False  # an image has none, even under a one-sided pattern
         if isinstance(module, nn.Linear):
             # The usual 0.02 suits wide layers; narrow ones learn faster from larger weights.
             narrow = self.settings.width <= 64

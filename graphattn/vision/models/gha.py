@@ -109,12 +109,14 @@ class GHA(Classifier):
 
     def _checked_grid(self, size: Sequence[int]) -> tuple[int, ...]:
         grid = self.tokenizer.grid(size)
-        if math.prod(grid) > MAX_TOKENS:
+        s = self.settings
+        has_all_pairs = not s.graph and (s.calibrate or not s.pattern)  # a graph has its own limits
+        if has_all_pairs and math.prod(grid) > MAX_TOKENS:
             side = math.isqrt(MAX_TOKENS) * self.tokenizer.reduction
             other = "pat_s" if self.tokenizer.stride > 1 else "gha_s_14_7 or pat_s"
             raise InputError(
                 f"{self.name} would have {math.prod(grid):,} tokens at {by(size)} pixels, and the "
                 f"limit is {MAX_TOKENS:,} since its cost grows with their square; use images of at "
-                f"most {side}×{side} pixels, or {other}"
+                f"most {side}×{side} pixels, a pattern with calibrate=False, or {other}"
             )
         return grid

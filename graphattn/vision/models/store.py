@@ -16,6 +16,7 @@ from graphattn.vision.models import baseline, huggingface
 from graphattn.vision.models.archive import read_archive, write_archive
 from graphattn.vision.models.foreign import OWN, Foreign, logits_of
 from graphattn.vision.models.presets import from_settings
+from graphattn.vision.models.stored_biases import make_stored_biases
 
 MODEL_FILE = "model.safetensors"
 
@@ -54,6 +55,7 @@ class ImageClassifier:
         if module is None:
             with torch.random.fork_rng(devices=[]):
                 model = build_model(**spec, backend=backend)
+            make_stored_biases(model, weights)
         else:
             model = _wrapped(module, spec)
         try:
@@ -73,6 +75,7 @@ class ImageClassifier:
         with suppress(InputError, RuntimeError), torch.random.fork_rng(devices=[]):
             twin: Any = build_model(**spec, backend=getattr(module, "backend", "auto"))
             model = _wrapped(module, twin.spec())
+            make_stored_biases(twin, model.state_dict())
             twin.load_state_dict(model.state_dict())
             if _probe(twin, preprocessing).allclose(_probe(model, preprocessing), 1e-2, 1e-3):
                 return cls(model, tuple(classes), preprocessing)

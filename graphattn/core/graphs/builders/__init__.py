@@ -1,10 +1,8 @@
 """Builders: modules called as `builder(q, k, grid)` that return a `Graph`.
 
-A builder's `reads` attribute tells the layer what to pass as `q` and `k`: `"qk"` (the default)
-for learned projections, `"ranks"` for projections that get no gradient from the graph, and
-`"input"` for the layer's own input. If its `forward` names `mask`, `sensor_grid` or `sensor_mask`,
-it is given those too. If it has a method `unweighted`, the layer takes that builder instead for an
-operator that ignores edge weights.
+`register_builder` lists what one can declare. Two more things are for the built-in ones:
+`reads = "ranks"` asks for projections that get no gradient from the graph, and the layer takes the
+result of a method `unweighted` instead for an operator that ignores edge weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -50,10 +48,16 @@ def register_builder(name: str) -> Callable[[Maker], Maker]:
     """A decorator that names a builder class, for `graph=` in layers, models and stored runs.
 
     A builder is a module called as `builder(q, k, grid)` that returns a `Graph`. Give it as
-    `graph="name"`, or as `graph={"name": "name", "argument": value}`. If it needs no learned Q and
-    K, set its attribute `reads = "input"`: it then gets the layer's input, split into heads.
-    If its `forward` has an argument `mask`, it gets the padding mask as `(batch, nodes)`, or None.
-    With `context=` it can likewise take `sensor_grid` and `sensor_mask`.
+    `graph="name"`, or as `graph={"name": "name", "argument": value}`. If its `forward` has an
+    argument `mask`, it gets the padding mask as `(batch, nodes)`, or None. With `context=` it can
+    likewise take `sensor_grid` and `sensor_mask`. It declares the rest as attributes:
+
+    - `reads = "input"` if it needs no learned Q and K. It then gets the layer's input, split into
+      heads.
+    - `lays`, if it returns a pattern's graph: that pattern, its gallery name or `"full"`, for which
+      the layer makes its position bias. None asks for no bias.
+    - `reads_grid = False` if its edges depend on neither the grid's size nor the place on it. It
+      then gets a padded batch whole, and otherwise each sample cut to its real cells.
 
     Examples:
         >>> @register_builder("positive")

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from graphattn.core.forms.tiles import Misfit, lay_out
+from graphattn.core.forms.tables import decode
+from graphattn.core.forms.tiles import Tiles, lay_out
 from graphattn.core.graphs.builders.arguments import sides_of
 from graphattn.core.graphs.graph import Graph, form_of
-from graphattn.errors import by
+from graphattn.errors import InputError, by
 from graphattn.patterns import Pattern
+from graphattn.patterns.tiling import is_uniform
 
 
 class Tiled(nn.Module):
@@ -20,7 +22,8 @@ class Tiled(nn.Module):
 
     def __init__(self, pattern: Pattern | None = None) -> None:
         super().__init__()
-        self.pattern = pattern
+        self.pattern, self.lays = pattern, pattern or "full"
+        self.reads_grid = pattern is not None and not is_uniform(pattern)
 
     def forward(
         self,
@@ -36,10 +39,9 @@ class Tiled(nn.Module):
         remedies = "x as (batch, *grid, dim), or give grid=", "context as (batch, *grid, dim)"
         for sizes, remedy in zip(grids, remedies, strict=True):
             if len(sizes) != self.pattern.ndim:
-                raise Misfit(
+                raise InputError(
                     f"the pattern is {self.pattern.ndim}-D but the grid is {len(sizes)}-D "
-                    f"({by(sizes)}); pass {remedy}",
-                    self.pattern._json,
+                    f"({by(sizes)}); pass {remedy}"
                 )
         return Graph(lay_out(self.pattern._json, *grids, sides["global_tokens"]))
 
@@ -55,9 +57,12 @@ class Fixed(nn.Module):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph, self.weights = graph, None
-        values = form_of(graph).values
-        if isinstance(values, nn.Parameter):
-            self.weights, self.first_weights = values, values.detach().clone()
+        form = form_of(graph)
+        self.lays: Pattern | str | None = None
+        if isinstance(form, Tiles):
+            self.lays = decode(form.pattern) if form.pattern else "full"
+        if isinstance(form.values, nn.Parameter):
+            self.weights, self.first_weights = form.values, form.values.detach().clone()
 
     def reset_parameters(self) -> None:
         if self.weights is not None:

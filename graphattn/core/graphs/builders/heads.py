@@ -12,6 +12,7 @@ from graphattn.core.forms.heads import PerHead
 from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.tensors.private import constant
 from graphattn.errors import InputError, check_choice
+from graphattn.patterns.loading import as_pattern
 
 READS = ("input", "ranks", "qk")
 """What a builder may ask for, from the least to the most."""
@@ -55,6 +56,23 @@ def reads_of(builder: nn.Module) -> str:
     reads = getattr(builder, "reads", "qk")
     check_choice("value of a builder's `reads`", reads, READS)
     return str(reads)
+
+
+def reads_grid(builder: nn.Module) -> bool:
+    return bool(getattr(builder, "reads_grid", True))
+
+
+def laid_by(builder: nn.Module) -> str | None:
+    """The JSON of the pattern that `builder` says it lays, "" for all pairs, or None."""
+    lays = getattr(builder, "lays", None)
+    if lays is None:
+        return None
+    return "" if lays == "full" else as_pattern(lays)._json
+
+
+def by_head(builder: nn.Module) -> list[nn.Module]:
+    """The builder of each head, or the one of all."""
+    return list(builder) if isinstance(builder, Heads) else [builder]
 
 
 def unweighted(builder: Any) -> nn.Module:

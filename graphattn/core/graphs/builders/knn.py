@@ -34,6 +34,8 @@ class KNN(nn.Module):
     """
 
     reads = "input"
+    reads_grid = False
+    lays = None
 
     def __init__(self, k: int | float = 9, *, dilation: int = 1) -> None:
         super().__init__()
@@ -47,14 +49,11 @@ class KNN(nn.Module):
         sensor_grid: Sequence[int] | None = None,
     ) -> Graph:
         sides = check_scores(q, k, grid, sensor_grid)
-        updates, sensors = (
-            F.normalize(widened(rearrange(x.detach(), "b h n d -> b n (h d)")), dim=-1)
-            for x in (q, with_heads(k, q.shape[1]))
-        )
+        same = k is q and not sides["apart"]
         form = Nearest(
             **sides,
-            update_points=updates,
-            sensor_points=sensors,
+            update_points=_directions(q),
+            sensor_points=None if same else _directions(with_heads(k, q.shape[1])),
             amount=self.k,
             euclidean=False,
             dilation=self.dilation,
@@ -64,3 +63,9 @@ class KNN(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.k}, dilation={self.dilation}"
+
+
+def _directions(x: Tensor) -> Tensor:
+    """`(batch, nodes, heads·dim)` unit vectors. A NaN would leave every node without neighbours."""
+    joined = widened(rearrange(x.detach(), "b h n d -> b n (h d)"))
+    return F.normalize(joined, dim=-1).nan_to_num_(0)

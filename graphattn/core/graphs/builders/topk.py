@@ -29,7 +29,7 @@ class TopK(nn.Module):
 
     Called with `q` and `k` of shape `(batch, heads, nodes, head_dim)` and the grid, it returns a
     graph for each sample and head (Kim and Ko 2024, Eq. 3–8). Nodes before the grid's are global
-    tokens, which hear and are heard by all.
+    tokens, which are never left out.
 
     Args:
         k: A count (int) or a share of the candidates (float). On a tie the lower index wins.
@@ -49,6 +49,8 @@ class TopK(nn.Module):
         tensor([5])
     """
 
+    lays = None
+
     def __init__(
         self,
         k: int | float,
@@ -67,6 +69,10 @@ class TopK(nn.Module):
         self.reads = "ranks" if weights == "binary" else "qk"
         self.within = None if within is None else Tiled(as_pattern(within))
         self.calibration = None if calibrate is None else Calibration(check_grid(calibrate))
+
+    @property
+    def reads_grid(self) -> bool:
+        return self.calibration is not None or (self.within is not None and self.within.reads_grid)
 
     def forward(
         self,
@@ -103,7 +109,7 @@ class TopK(nn.Module):
             return Graph(Ranked(**fields))
         pattern = form_of(self.within(q, k, grid, sensor_grid))
         assert isinstance(pattern, Tiles)
-        return Graph(Within(**fields, within=pattern))
+        return Graph(Within(**fields, within=pattern, causal_axes=pattern.causal_axes))
 
     def unweighted(self) -> "TopK":
         """A copy without the calibration, for an operator that ignores edge weights."""

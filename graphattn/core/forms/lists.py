@@ -1,0 +1,139 @@
+"""Any graph as the lists of whom its nodes hear, for operators that gather."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.grouped import Grouped, present
+from graphattn.core.forms.heads import PerHead, join_heads
+from graphattn.core.forms.nearest import Nearest
+from graphattn.core.forms.routed import Routes
+from graphattn.core.forms.within import Within
+from graphattn.core.tensors.tracing import is_eager
+from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_limit
+
+
+class Lists(NamedTuple):
+    """Lists of sensors, end to end. The update nodes of a tile share one."""
+
+    sensor: Tensor
+    """`(batch or 1, heads or 1, entries)`, with −1 for none and for padding."""
+    owner: Tensor
+    """`(entries,)`: the list of each entry, in rising order."""
+    lists: int
+    longest: int | None
+    """The most entries in a list, if that is known without counting."""
+    list_of_node: Tensor | None = None
+    """`(updates,)`. None if each update node has the list of its own number."""
+
+    def starts(self) -> Tensor:
+        """Where each list starts, and the last one ends."""
+        numbers = torch.arange(self.lists + 1, device=self.owner.device)
+        return torch.searchsorted(self.owner, numbers)
+
+    def by_node(self, rows: Tensor) -> Tensor:
+        """From `(batch, heads, lists, …)` to `(batch, heads, updates, …)`."""
+        return rows if self.list_of_node is None else rows.index_select(2, self.list_of_node)
+
+
+@torch.no_grad()
+def lists_of(form: Form, device: torch.device) -> Lists:
+    """The lists of a form that has no `parts`. Those of padded update nodes may not be empty."""
+    form = form.evaluated()
+    if isinstance(form, Routes):
+        form = form.picked_edges()
+    elif isinstance(form, Within):
+        form = form.on_edges()
+    if isinstance(form, Grouped):
+        return _of_groups(form, device)
+    return _of_edges(form, device) if form.shared else _of_matrices(form, device)
+
+
+def neighbours(form: Form, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`(batch or 1, heads or 1, updates, most)` sensors in rising order, and which are real."""
+    tables = [_table(part, device) for part in form.parts or (form,)]
+    table = tables[0]
+    if form.parts:
+        most = max(own.shape[3] for own in tables)
+        table = join_heads([F.pad(own, (0, most - own.shape[3]), value=-1) for own in tables], 2)
+    table = torch.where(table < 0, form.sensors, table).sort().values
+    real = table < form.sensors
+    return torch.where(real, table, 0), real
+
+
+def edges(form: Form) -> tuple[Tensor, Tensor]:
+    """`form.edge_list`, or one for each sample of a k-NN graph."""
+    if not isinstance(form, Nearest):
+        return form.edge_list(form.home)
+    index, real = neighbours(form, form.home)
+    update, column = real.any(0)[0].nonzero(as_tuple=True)
+    return index[:, 0, update, column], update.expand(index.shape[0], -1)
+
+
+def live_edges(form: Form, device: torch.device) -> Tensor:
+    """`(batch or 1, heads or 1, edges)`: which of `edges` a sample and head have."""
+    if isinstance(form, Nearest):
+        real = neighbours(form, device)[1]
+        return real[:, :, real.any(0)[0]]
+    if isinstance(form, PerHead):
+        return form.on_union([live_edges(part, device) for part in form.parts])
+    if (live := form.live_edges(device)) is not None:
+        return live
+    return torch.ones(1, 1, form.edge_count(), dtype=torch.bool, device=device)
+
+
+def _table(form: Form, device: torch.device) -> Tensor:
+    """`(batch or 1, heads or 1, updates, most)` sensors, with −1 for none."""
+    lists = lists_of(form, device)
+    starts = lists.starts()
+    most = lists.longest or int(starts.diff().max().clamp(min=1))
+    check_limit(
+        "the number of nodes times the most neighbours that one has",
+        form.updates * most,
+        MAX_TABLE_ENTRIES,
+        "use graph.edges() or a primitive",
+    )
+    entry = starts[:-1, None] + torch.arange(most, device=device)
+    entry = torch.where(entry < starts[1:, None], entry, -1)
+    table = lists.by_node(F.pad(lists.sensor, (0, 1), value=-1)[:, :, entry])
+    if form.update_mask is None:
+        return table
+    return torch.where(form.update_mask[:, None, :, None], table, -1)
+
+
+def _of_groups(form: Grouped, device: torch.device) -> Lists:
+    sensors, owners, list_of_slot, lists, longest = [], [], [], 0, 1
+    for update, sensor, _ in form.groups(device):
+        tiles, cells = sensor.size(-2), sensor.size(-1)
+        heard = torch.where(present(sensor, form.sensor_mask), sensor, -1).flatten(-2)
+        sensors.append(heard if heard.ndim == 3 else heard[None, None])
+        numbers = torch.arange(lists, lists + tiles, device=device)[:, None]
+        owners.append(numbers.expand(-1, cells).flatten())
+        list_of_slot.append(numbers.expand(-1, update.size(1)).flatten())
+        lists, longest = lists + tiles, max(longest, cells)
+    planes = torch.broadcast_shapes(*(own.shape[:2] for own in sensors))  # type: ignore[no-untyped-call]
+    return Lists(
+        sensor=torch.cat([own.expand(*planes, -1) for own in sensors], dim=2),
+        owner=torch.cat(owners),
+        lists=lists,
+        longest=longest,
+        list_of_node=torch.cat(list_of_slot)[form.slot_of_node(device)],
+    )
+
+
+def _of_edges(form: Form, device: torch.device) -> Lists:
+    sensor, update = form.edge_list(device)
+    heard = torch.where(live_edges(form, device), sensor, -1)
+    return Lists(heard, update.contiguous(), form.updates, None)
+
+
+def _of_matrices(form: Form, device: torch.device) -> Lists:
+    exists = form.matrices(device).exists
+    heard = torch.where(exists, torch.arange(form.sensors, device=device), -1)
+    if is_eager(exists) and exists.numel():
+        heard = heard.topk(int(exists.sum(-1).max().clamp(min=1)), sorted=False).values
+    owner = torch.arange(form.updates, device=device)[:, None].expand(-1, heard.shape[3])
+    return Lists(heard.flatten(2), owner.flatten(), form.updates, heard.shape[3])
