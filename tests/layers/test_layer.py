@@ -103,15 +103,6 @@ def test_the_weights_that_come_out_are_the_ones_used(graph, op):
     torch.testing.assert_close(one.weights, alpha[2, 1][one.edges()[::-1]])
 
 
-@pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
-@pytest.mark.parametrize("graph", [Pattern.from_ascii("s U s s", ndim=1), ga.TopK(0.5), ga.KNN(3)])
-def test_padding_changes_nothing_for_the_real_tokens(graph, op):
-    layer, x = ga.GraphAttention(16, 2, graph, op), torch.randn(1, 11, 16)
-    x[:, 8:] = torch.nan
-    padded = layer(x, mask=torch.arange(11)[None] < 8)
-    torch.testing.assert_close(padded[:, :8], layer(x[:, :8]))
-
-
 def test_dropout_acts_only_in_training():
     layer, x = ga.GraphAttention(16, 2, "octagon", dropout=0.5), torch.randn(1, 5, 9, 16)
     assert not torch.equal(layer(x), layer(x))

@@ -3,6 +3,7 @@
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphattn as ga
-from graphattn.patterns import window
+from graphattn.core.tensors import private
 
 GRID, NODES = (3, 5), 15
 
@@ -139,7 +140,8 @@ def with_gradient(function, x):
 @pytest.mark.parametrize(
     ("around", "inside"),
     [
-        *((around, "plain") for around in (*RUNS, "compiled")),
+        *((around, "plain") for around in RUNS),
+        pytest.param("compiled", "plain", marks=pytest.mark.slow),
         *((around, "checkpoint") for around in RUNS),
         *((around, "reentrant") for around in ("plain", "reentrant")),
     ],
@@ -147,7 +149,7 @@ def with_gradient(function, x):
 def test_the_scope_reaches_a_derived_graph(inside, around, request):
     options = {"dropout": 0.4, "backend": "reference", "bias": "none", "project": False}
     built_in = ga.GraphAttention(8, 2, "full", **options)
-    derived = ga.GraphAttention(8, 2, "octagon", Derives(RUNS[inside]), **options)
+    derived = ga.GraphAttention(8, 2, "cross", Derives(RUNS[inside]), **options)
     derived.load_state_dict(built_in.state_dict())
     x, mask = torch.randn(2, *GRID, 8), torch.rand(2, *GRID) < 0.7
 
@@ -214,48 +216,25 @@ def test_an_operator_without_attention_refuses_dropout():
         layer(torch.randn(1, *GRID, 8))
 
 
-class Lays(nn.Module):
-    reads = "input"
-
-    def __init__(self, choose):
-        super().__init__()
-        self.choose = choose
-
-    def forward(self, q, k, grid):
-        return ga.Graph.from_pattern(self.choose(grid), grid)
+class Checkpointed(ga.Operator):
+    def forward(self, graph, q, k, v):
+        return RUNS["checkpoint"](lambda *qkv: ga.attention(*qkv, graph.with_self_loops()), q, k, v)
 
 
-@pytest.mark.parametrize("pattern", ["octagon", window(5, border="wrap"), "causal(3)"])
-@pytest.mark.parametrize("bias", ["auto", "relative"])
-def test_a_builder_that_lays_a_pattern_gets_its_bias(pattern, bias):
-    built_in, own = (
-        ga.GraphAttention(8, 2, g, bias=bias) for g in (pattern, Lays(lambda _: pattern))
+@pytest.mark.parametrize("missing", ["_saved_tensor_hooks", "_running_node", "_next_node_number"])
+def test_a_checkpoint_on_a_torch_without_a_private_name(monkeypatch, missing):
+    built_in, given, derived = (
+        ga.GraphAttention(8, 2, "full", op, dropout=0.4)
+        for op in ("dot", Checkpointed(2, 4), Derives(RUNS["checkpoint"]))
     )
-    own.load_state_dict(built_in.state_dict())
-    x = torch.randn(2, *((9,) if pattern == "causal(3)" else (5, 10)), 8)
-    assert own.bias is not None
-    assert torch.equal(own(x), built_in(x))
-
-
-def test_a_builder_that_changes_its_pattern_late_runs_without_its_bias():
-    layer = ga.GraphAttention(8, 2, Lays(lambda grid: "cross" if grid[0] == 1 else "octagon"))
-    with pytest.warns(UserWarning, match="another graph than its pattern"):
-        assert layer(torch.randn(1, 1, 6, 8)).shape == (1, 1, 6, 8)
-
-
-@pytest.mark.parametrize("grid", [None, (8, 8)])
-def test_a_builder_whose_pattern_follows_the_grid_has_no_bias(grid):
-    layer = ga.GraphAttention(8, 2, Lays(lambda grid: window(grid[0] // 2)), grid=grid)
-    assert layer.bias is None
-    assert layer(torch.randn(1, 8, 6, 8)).shape == (1, 8, 6, 8)
-
-
-def test_weights_stored_for_such_a_builder_without_a_bias_still_load():
-    stored = ga.GraphAttention(8, 2, "octagon", bias="none")
-    layer, x = ga.GraphAttention(8, 2, Lays(lambda _: "octagon")), torch.randn(1, *GRID, 8)
-    with pytest.warns(UserWarning, match="bias is not among the weights"):
-        layer.load_state_dict(stored.state_dict())
-    assert torch.equal(layer(x), stored(x))
+    x, mask = torch.randn(2, *GRID, 8), torch.rand(2, *GRID) < 0.7
+    expected = with_gradient(functools.partial(built_in, mask=mask), x)
+    monkeypatch.setattr(private, missing, None)
+    for layer in (built_in, given, derived):
+        layer.load_state_dict(built_in.state_dict())
+        refused = layer is derived and missing != "_saved_tensor_hooks"
+        with pytest.raises(RuntimeError, match="cannot follow") if refused else nullcontext():
+            assert_close(with_gradient(functools.partial(layer, mask=mask), x), expected)
 
 
 def test_a_builder_that_asks_for_the_mask_picks_no_padding():

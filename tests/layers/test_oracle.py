@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import graphattn as ga
 from graphattn.patterns import Kernel, Pattern, Shape, cross, neighbourhood, octagon
+from graphattn.patterns.tiling import causal_axes
 
 GRID, OTHER, DIM, HEADS = (5, 7), (3, 10), 24, 4
 
@@ -87,6 +88,8 @@ def test_a_pattern_between_two_grids(seed):
             centre = [(min(axis) + max(axis)) // 2 for axis in zip(*kernel.update, strict=True)]
             sizes = zip(anchor, centre, grid, other, strict=True)
             moved = [math.floor((a + c + 0.5) * s / u) - c for a, c, u, s in sizes]
+            for axis in causal_axes(pattern):
+                moved[axis] = anchor[axis] + other[axis] - grid[axis]
             for update in on_grid(kernel.update, anchor, grid):
                 for sensor in on_grid(kernel.sensor, moved, other):
                     expected[(*update, *sensor)] = 1
@@ -103,7 +106,7 @@ def test_equal_grids_are_one_and_a_finer_one_pools():
     for name in ("octagon", "neighbourhood(3)"):
         two = ga.Graph.from_pattern(name, GRID, sensor_grid=GRID)
         assert torch.equal(two.to_dense(), ga.Graph.from_pattern(name, GRID).to_dense())
-    pair = Pattern(Kernel(Shape([(0,)]), Shape([(-1,), (0,)])))
+    pair = Pattern(Kernel(Shape([(0,)]), Shape([(-1,), (0,)])), border="slide")
     assert ga.Graph.from_pattern(pair, 3, sensor_grid=6).to_edge_index().tolist() == [
         [0, 1, 2, 3, 4, 5],
         [0, 0, 1, 1, 2, 2],

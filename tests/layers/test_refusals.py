@@ -60,6 +60,7 @@ def test_softmax_sum():
     [
         ({"heads": 3}, "dim=8 and heads=3"),
         ({"op": "gatt"}, "unknown operator 'gatt'.*register_operator"),
+        ({"op": torch.nn.Identity()}, "subclass of graphattn.Operator, got Identity"),
         ({"graph": "octagn"}, "Did you mean 'octagon'"),
         ({"graph": "topk"}, "wrong arguments.*'k'"),
         ({"graph": 7}, "got int"),
