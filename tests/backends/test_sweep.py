@@ -29,7 +29,8 @@ def edge_list(sensors, updates, weighted):
     exists[1], exists[2], exists[:, 3] = False, True, False
     index = exists.nonzero().T.flip(0)[:, torch.randperm(int(exists.sum()))]
     weights = (torch.rand(index.shape[1]) + 0.5).requires_grad_() if weighted else None
-    return ga.Graph.from_edge_index(index, (sensors, updates), weights), [weights] * weighted
+    nodes = updates if sensors == updates else (sensors, updates)
+    return ga.Graph.from_edge_index(index, nodes, weights), [weights] * weighted
 
 
 def dense():

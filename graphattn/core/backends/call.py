@@ -76,6 +76,44 @@ class Additive(NamedTuple):
         return Additive(by.update(self.update), by.sensor(self.sensor), edge_bias)
 
 
+class Leaky(NamedTuple):
+    """Scores `vector·LeakyReLU(qᵢ + kⱼ) + edge_bias`, on an edge list."""
+
+    q: Tensor
+    k: Tensor
+    vector: Tensor | None
+    """`(heads, dim)`. None stands for 1, where `dim` is 1."""
+    slope: float
+    edge_bias: Tensor | None = None
+
+    @property
+    def kind(self) -> str:
+        return "leaky"
+
+    @property
+    def on_edges(self) -> Tensor | None:
+        return self.edge_bias
+
+    def changed(self, by: Changes) -> Leaky:
+        vector, bias = _unless_none(by.table, self.vector), _unless_none(by.edges, self.edge_bias)
+        return Leaky(by.update(self.q), by.sensor(self.k), vector, self.slope, bias)
+
+    def of_sums(self, sums: Tensor) -> Tensor:
+        """From `qᵢ + kⱼ` as `(batch, heads, pairs, dim)` to the scores, less the bias."""
+        leaky = torch.nn.functional.leaky_relu(sums, self.slope)
+        return (leaky if self.vector is None else leaky * self.vector[:, None]).sum(-1)
+
+
+class EdgeFeatures(NamedTuple):
+    """Each edge of a list adds `to_keys·e` to its sensor's key, and `to_values·e` to its value."""
+
+    features: Tensor
+    """`(batch or 1, edges, edge_dim)`."""
+    to_keys: Tensor | None
+    """`(heads, dim, edge_dim)`."""
+    to_values: Tensor | None
+
+
 class Given(NamedTuple):
     """A user's scores or weights, one for each edge. Weights replace the edges' own."""
 
@@ -106,7 +144,7 @@ class Own(NamedTuple):
         return self
 
 
-Score = Dot | Additive | Given | Own
+Score = Dot | Additive | Leaky | Given | Own
 
 
 class Dropout(NamedTuple):
@@ -154,6 +192,7 @@ class Call(NamedTuple):
     dropout: Dropout | None = None
     forced: bool = False
     """Whether the back end was named, so that no other may stand in for a second derivative."""
+    features: EdgeFeatures | None = None
 
     @property
     def key(self) -> tuple[str, str, str]:

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
 from graphattn.core.backends.dgl_import import dgl_problem, import_dgl
-from graphattn.core.backends.table import Path, Table, never, per_sample, shared
+from graphattn.core.backends.table import Path, Table, edge_lists, never, per_sample, shared
 from graphattn.core.backends.torch.edges import (
     dropped,
     edge_terms,
@@ -76,6 +77,7 @@ def _on_tiles(call: Call) -> Tensor:
 
 
 def _on_edges(call: Call) -> Tensor:
+    call = edgewise.expanded(call)
     assert isinstance(call.form, Edges)
     return _shared(prepared(call), call.form)
 
@@ -155,6 +157,10 @@ def _of_nodes(call: Call, graph: Any, as_nodes: Change) -> Tensor:
     if score.kind == "dot":
         products: Tensor = ops.u_dot_v(graph, as_nodes(score.k), as_nodes(score.q * score.scale))
         return products
+    if score.kind == "leaky":
+        sums = ops.u_add_v(graph, as_nodes(score.k), as_nodes(score.q))
+        leaky = score.of_sums(rearrange(sums, "e (b h) d -> b h e d", h=call.heads))
+        return rearrange(leaky, "b h e -> e (b h) 1")
     if score.kind == "additive":
         ends = as_nodes(score.sensor[..., None]), as_nodes(score.update[..., None])
         return F.leaky_relu(ops.u_add_v(graph, *ends), NEGATIVE_SLOPE)
@@ -198,7 +204,7 @@ def _bipartite(sensor: Tensor, update: Tensor, sensors: int, updates: int) -> An
 
 
 _PATHS = {
-    **shared("edges", Path(_on_edges, _problem)),
+    **edge_lists(Path(_on_edges, _problem)),
     **shared("tiles", Path(_on_tiles, _problem, never)),
     **per_sample("dense", Path(_per_sample, _problem, never)),
     **per_sample("ranked", Path(_per_sample, _problem, never)),

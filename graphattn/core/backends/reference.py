@@ -9,15 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends import edgewise, routed
-from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Given, Own, prepared
-from graphattn.core.backends.table import Path, Table, per_sample, shared
+from graphattn.core.backends.call import (
+    NEGATIVE_SLOPE,
+    Additive,
+    Call,
+    Dot,
+    Given,
+    Leaky,
+    Own,
+    prepared,
+)
+from graphattn.core.backends.table import Path, Table, edge_lists, per_sample, shared
 from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
 from graphattn.core.forms.routed import Routes
 from graphattn.core.tensors.softmax import log_weights, masked_softmax
 
 
 def run(call: Call) -> Tensor:
-    call = edgewise.if_needed(prepared(call))
+    repeats_differ = call.score.on_edges is not None or call.dropout is not None
+    call = prepared(edgewise.expanded(call, repeats_differ or call.primitive == "scores"))
     matrices = call.form.matrices(call.v.device)
     if call.primitive == "scores":
         sensor, update = call.form.edge_list(call.v.device)
@@ -66,12 +76,14 @@ def finite(x: Tensor) -> Tensor:
     return torch.where(x.isfinite(), x, 0)
 
 
+def _spoiled(q: Tensor, k: Tensor) -> Tensor:
+    """A key that is not finite spoils its own scores, but not by 0·NaN every query's gradient."""
+    return (0 * q.detach()).sum(-1)[..., None] + (0 * k.detach()).sum(-1)[..., None, :]
+
+
 def _dot(score: Dot, form: Form, weights: Tensor | None) -> Tensor:
-    # A key that is not finite spoils its own scores, but not by 0·NaN the gradients of all queries.
-    spoiled = (0 * score.q.detach()).sum(-1)[..., None] + (0 * score.k.detach()).sum(-1)[
-        ..., None, :
-    ]
-    logits = finite(score.q) @ finite(score.k).transpose(-2, -1) * score.scale + spoiled
+    products = finite(score.q) @ finite(score.k).transpose(-2, -1)
+    logits = products * score.scale + _spoiled(score.q, score.k)
     if score.tables is None:
         return logits
     return logits + form.as_matrix(form.bias_on_edges(score.tables))
@@ -114,6 +126,11 @@ def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:
     return F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
 
 
+def _leaky(score: Leaky, form: Form, weights: Tensor | None) -> Tensor:
+    sums = finite(score.q)[:, :, :, None] + finite(score.k)[:, :, None]
+    return score.of_sums(sums.flatten(2, 3)).view(sums.shape[:4]) + _spoiled(score.q, score.k)
+
+
 def _given(score: Given, form: Form, weights: Tensor | None) -> Tensor:
     return score.values.new_zeros(())
 
@@ -125,13 +142,14 @@ def _own(score: Own, form: Form, weights: Tensor | None) -> Tensor | None:
 _SCORES: dict[str, Callable[[Any, Form, Tensor | None], Tensor | None]] = {
     "dot": _dot,
     "additive": _additive,
+    "leaky": _leaky,
     "given": _given,
     "own": _own,
 }
 
 _PATHS = {
     **shared("tiles", Path(run)),
-    **shared("edges", Path(run)),
+    **edge_lists(Path(run)),
     **per_sample("dense", Path(run)),
     **per_sample("ranked", Path(run)),
     **per_sample("within", Path(run)),

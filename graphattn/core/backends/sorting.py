@@ -18,12 +18,15 @@ def sorted_edges(index: Tensor, sensors: int, updates: int) -> EdgeList:
     if _can_count(index, sensors, updates):
         from graphattn.core.backends.numba.edge_sort import KERNEL, Inputs
 
-        sensor, update, place, starts = KERNEL.results(Inputs(index, sensors, updates), index)
+        inputs = Inputs(index, sensors, updates)
+        sensor, update, place, starts, repeated = KERNEL.results(inputs, index)
     else:
         check_ends(index, sensors, updates)
-        place = torch.argsort(codes_of(*index), stable=True)
+        codes, place = torch.sort(codes_of(index[0], index[1]), stable=True)
+        repeated = (codes[1:] == codes[:-1]).any()
         sensor, update = index[:, place]
-    return EdgeList(sensor, update, edges, place, starts, origin=object(), plans=Plans())
+    repeats = torch.compiler.is_compiling() or bool(repeated)
+    return EdgeList(sensor, update, edges, place, starts, repeats, object(), Plans())
 
 
 def _can_count(index: Tensor, sensors: int, updates: int) -> bool:

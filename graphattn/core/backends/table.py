@@ -52,6 +52,12 @@ def shared(kind: str, path: Path) -> Table:
     return {(kind, *rest): path for rest in (*SUMS, *ON_EDGES)}
 
 
+def edge_lists(path: Path) -> Table:
+    """`path` for every call on an edge list."""
+    leaky = {("edges", primitive, "leaky"): path for primitive in ("softmax_sum", "scores")}
+    return shared("edges", path) | leaky
+
+
 def per_sample(kind: str, path: Path) -> Table:
     """`path` for every call on a form whose edges differ from sample to sample."""
     return {(kind, *rest): path for rest in SUMS}

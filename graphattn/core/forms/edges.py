@@ -19,6 +19,10 @@ ADDED = -1
 """The place, among the edges as they were given, of a self-loop that was added later."""
 
 
+class NoSuchNode(InputError, IndexError):
+    """An `IndexError` too, as in PyG."""
+
+
 @dataclass(frozen=True, eq=False)
 class EdgeList:
     """Edges sorted by update and then by sensor, with any repeats in the order given.
@@ -34,6 +38,8 @@ class EdgeList:
     """Where each edge stood among those; None if they came in this order."""
     starts: Tensor | None = None
     """What `by_update` gives first, if the sort has found it already."""
+    repeats: bool = False
+    """Whether some edge may come twice."""
     origin: object = field(default_factory=object)
     plans: Plans = field(default_factory=Plans)
     """The edges as other devices and the back ends hold them."""
@@ -57,9 +63,6 @@ class EdgeList:
 
         return self.plans.get(("by update", device), search)
 
-    def has_repeats(self) -> bool:
-        return self.plans.get("repeats", lambda: bool(earlier(self.sensor, self.update).any()))
-
     def looped(self, nodes: int) -> tuple["EdgeList", Tensor]:
         """With every self-loop, and for each edge of that list its number here, or `ADDED`."""
         return self.plans.get("looped", lambda: self._looped(nodes))
@@ -79,7 +82,10 @@ class EdgeList:
             for ends in (self.sensor, self.update)
         )
         place = number if self.place is None else _pick(self.place, number, ADDED)
-        return EdgeList(sensor, update, self.given, place, None, self.origin, Plans()), number
+        looped = dataclasses.replace(
+            self, sensor=sensor, update=update, place=place, starts=None, plans=Plans()
+        )
+        return looped, number
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -135,7 +141,7 @@ class Edges(Form):
     def matrices(self, device: torch.device) -> Matrices:
         """The repeats of an edge add their weights."""
         exists, weights = super().matrices(device)
-        if weights is None and self.edges.has_repeats():
+        if weights is None and self.edges.repeats:
             weights = self.as_matrix(torch.ones(self.edge_count(), device=device))
         return Matrices(exists, weights)
 
@@ -149,7 +155,12 @@ class Edges(Form):
         check_rows(values, self.edges.given)
         if self.edges.place is None:
             return values
-        return _pick(values.movedim(0, -1), self.edges.place.to(values.device), 0).movedim(-1, 0)
+        place = self.edges.place.to(values.device)
+        if place.size(0) == self.edges.given:
+            return values.index_select(0, place)
+        return torch.cat([values.new_zeros(1, *values.shape[1:]), values]).index_select(
+            0, place + 1
+        )
 
     def with_self_loops(self) -> Form:
         edges, number = self.edges.looped(self.updates)
@@ -192,7 +203,7 @@ def check_ends(index: Tensor, sensors: int, updates: int) -> None:
     for side, row, count in (("sensor", index[0], sensors), ("update", index[1], updates)):
         if len(outside := row[(row < 0) | (row >= count)]):
             kind = "node" if sensors == updates else side
-            raise InputError(
+            raise NoSuchNode(
                 f"in this edge index, {kind} numbers run from 0 to {count - 1}, "
                 f"got {int(outside[0])}"
             )
@@ -200,8 +211,8 @@ def check_ends(index: Tensor, sensors: int, updates: int) -> None:
 
 def listed(form: Form, sensor: Tensor, update: Tensor, values: Tensor | None) -> Edges:
     """Sorted edges on the nodes of `form`, without its masks."""
-    sides = form.sides(masks=False)
-    return Edges(**sides, edges=EdgeList(sensor, update, len(sensor)), values=values)
+    edges = EdgeList(sensor, update, len(sensor), repeats=True)
+    return Edges(**form.sides(masks=False), edges=edges, values=values)
 
 
 def of_one_sample(form: Form, index: int, head: int) -> Edges:

@@ -8,6 +8,7 @@ from torch import nn
 from graphattn.core.operators.base import Operator
 from graphattn.core.operators.dot import Dot
 from graphattn.core.operators.gat import GAT
+from graphattn.core.operators.gatv2 import GATv2
 from graphattn.core.operators.gcn import GCN
 from graphattn.core.operators.gin import GIN
 from graphattn.errors import InputError
@@ -18,7 +19,7 @@ __all__ = ["OPERATORS", "Operator", "as_operator", "register_operator"]
 Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
 
 OPERATORS: Registry[nn.Module] = Registry(
-    "operator", {"dot": Dot, "gat": GAT, "gcn": GCN, "gin": GIN}
+    "operator", {"dot": Dot, "gat": GAT, "gatv2": GATv2, "gcn": GCN, "gin": GIN}
 )
 
 

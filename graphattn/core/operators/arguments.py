@@ -7,7 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from graphattn.core.backends.call import Additive, Dot
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, EdgeFeatures, Leaky
 from graphattn.core.forms.base import Form
 from graphattn.core.tensors.checks import (
     check_alike,
@@ -20,6 +20,7 @@ from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 
 Bias = Tensor | Sequence[Tensor]
+Features = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def check_nodes(form: Form, side: str, name: str, tensor: Tensor, ndim: int = 4) -> None:
@@ -51,14 +52,60 @@ def dot_score(
     return Dot(q, k, float(scale), tables)
 
 
-def additive_score(form: Form, terms: tuple[Tensor, Tensor], v: Tensor) -> Additive:
-    if not isinstance(terms, tuple | list) or len(terms) != 2:
-        raise InputError("additive= takes two tensors: the update term and the sensor term")
+def additive_score(
+    form: Form, terms: Sequence[Tensor], v: Tensor, slope: float | None, has_features: bool
+) -> Additive | Leaky:
+    if not isinstance(terms, tuple | list) or len(terms) not in (2, 3):
+        raise InputError(
+            "additive= takes two tensors, the update term and the sensor term, or three: q, k and "
+            "a vector for each head"
+        )
+    if not (slope is None or torch.compiler.is_compiling() or isinstance(slope, Real)):
+        raise InputError(f"negative_slope must be a number, got {slope!r}")
+    slope = NEGATIVE_SLOPE if slope is None else float(slope)
+    if len(terms) == 3:
+        q, k = dot_score(form, terms[0], terms[1], None)[:2]
+        check_alike("v", v, "q", q, "batch")
+        _check_shape("the vector of additive=", terms[2], "heads, head_dim", q.shape[1::2], v)
+        return Leaky(q, k, terms[2], slope)
     for side, term in zip(("update", "sensor"), terms, strict=True):
         check_nodes(form, side, f"the {side} term", term, ndim=3)
         check_alike(f"the {side} term", term, "v", v, "batch")
     check_groups("the sensor term", terms[1], "the update term", terms[0].shape[1])
-    return Additive(*terms)
+    if slope == NEGATIVE_SLOPE and not has_features:
+        return Additive(terms[0], terms[1])
+    return Leaky(terms[0][..., None], terms[1][..., None], None, slope)
+
+
+def checked_features(call: Call, given: Features) -> EdgeFeatures:
+    check_shared(call.form, "edge_features=")
+    if not isinstance(given, tuple | list) or len(given) != 3 or not isinstance(given[0], Tensor):
+        raise InputError("edge_features= takes three tensors: (features, to_keys, to_values)")
+    (features, to_keys, to_values), score, v = given, call.score, call.v
+    if to_keys is None and to_values is None:
+        raise InputError("edge_features= needs to_keys, to_values or both, got None for each")
+    features = features[None] if features.ndim == 2 else features
+    width = max(features.shape[-1], 1) if features.ndim else 1
+    shape = 1 if features.shape[:1] == (1,) else v.shape[0], call.form.edge_count(), width
+    _check_shape("the edges' features", features, "batch, edges, edge_dim", shape, v)
+    axes = "heads, head_dim, edge_dim"
+    if to_values is not None:
+        _check_shape("to_values", to_values, axes, (call.heads, v.shape[3], width), v)
+    if to_keys is not None:
+        if not isinstance(score, Dot | Leaky):
+            raise InputError(
+                "scores= has no keys for edge features to add to; give to_keys as None"
+            )
+        _check_shape("to_keys", to_keys, axes, (call.heads, score.k.shape[3], width), v)
+    return EdgeFeatures(features, to_keys, to_values)
+
+
+def _check_shape(name: str, tensor: object, axes: str, shape: Sequence[int], v: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tuple(tensor.shape) != tuple(shape):
+        given = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise InputError(f"{name} must have shape ({axes}) = {tuple(shape)}, got {given}")
+    check_floating(name, tensor)
+    check_device(name, tensor, "v", v)
 
 
 def edge_values(form: Form, name: str, values: object, v: Tensor) -> Tensor:

@@ -1,20 +1,24 @@
 """The three primitives that every operator rests on, and attention, which is one of them."""
 
+from collections.abc import Sequence
 from typing import Literal, overload
 
 from torch import Tensor
 
 from graphattn.core.backends import dispatch
-from graphattn.core.backends.call import Additive, Call, Dot, Given, Own, Score, draw_dropout
+from graphattn.core.backends.call import Additive, Call, Dot, Given, Leaky, Own, Score, draw_dropout
 from graphattn.core.backends.weights import weighted_form
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.listing import as_edges
 from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.graphs.scope import Scope
 from graphattn.core.operators.arguments import (
     Bias,
+    Features,
     additive_score,
     check_nodes,
     check_shared,
+    checked_features,
     dot_score,
     edge_values,
 )
@@ -109,7 +113,15 @@ def attention(
 
 @uncompiled_on_old_torch
 def edge_scores(
-    graph: Graph, q: Tensor, k: Tensor, *, scale: float | None = None, backend: str | None = None
+    graph: Graph,
+    q: Tensor,
+    k: Tensor,
+    *,
+    scale: float | None = None,
+    backend: str | None = None,
+    vector: Tensor | None = None,
+    negative_slope: float | None = None,
+    edge_features: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """`qᵢ·kⱼ/√d` on each edge, to make a score of one's own from.
 
@@ -119,6 +131,9 @@ def edge_scores(
         k: As in `attention`.
         scale: What to multiply `q·k` by, in place of `1/√d`.
         backend: As in `attention`. By default the layer's, or else `"auto"`.
+        vector: `(heads, head_dim)`, for GATv2's `vector·LeakyReLU(qᵢ + kⱼ)` in place of `q·k`.
+        negative_slope: As in `softmax_sum`; only with `vector`.
+        edge_features: `(e, to_keys)`, as in `softmax_sum`.
 
     Returns:
         `(batch, heads, edges)` in the order of `graph.edges()`, with 0 on the edges of padding.
@@ -132,7 +147,13 @@ def edge_scores(
     asked, form = _in_scope(graph)
     check_shared(form, "edge_scores")
     q, k = autocast(q), autocast(k)
-    call = _checked(form, "scores", dot_score(form, q, k, scale), k, q.shape[1])
+    if (scale if vector is not None else negative_slope) is not None:
+        raise InputError("give either scale=, or vector= with any negative_slope=")
+    score: Score = dot_score(form, q, k, scale)
+    if vector is not None:
+        score = additive_score(form, (q, k, vector), k, negative_slope, False)
+    features = None if edge_features is None else (*edge_features, None)
+    call = _on_edge_list(_checked(form, "scores", score, k, q.shape[1]), features)
     return dispatch.run(call, _backend(asked, backend))
 
 
@@ -142,12 +163,15 @@ def softmax_sum(
     v: Tensor,
     *,
     dot: tuple[Tensor, Tensor] | None = None,
-    additive: tuple[Tensor, Tensor] | None = None,
+    additive: Sequence[Tensor] | None = None,
     bias: Bias | None = None,
     backend: str | None = None,
     scores: Tensor | None = None,
     edge_bias: Tensor | None = None,
     scale: float | None = None,
+    negative_slope: float | None = None,
+    edge_features: Features | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """`Σⱼ softmaxⱼ(scoreᵢⱼ) vⱼ` over the edges into each node `i`, with one kind of score.
 
@@ -158,13 +182,20 @@ def softmax_sum(
         graph: Who hears whom.
         v: `(batch, heads, graph.sensors, head_dim)`. The result has `graph.updates` tokens.
         dot: `(q, k)` for the score `qᵢ·kⱼ/√d + bias`.
-        additive: `(s, t)`, each `(batch, heads, nodes)`, for `LeakyReLU₀.₂(sᵢ + tⱼ)`.
+        additive: `(s, t)`, each `(batch, heads, nodes)`, for GAT's `LeakyReLU(sᵢ + tⱼ)`. Or
+            `(q, k, a)`, with `a` as `(heads, head_dim)`, for GATv2's `a·LeakyReLU(qᵢ + kⱼ)`.
         bias: As in `attention`; only with `dot`.
         backend: As in `attention`. By default the layer's, or else `"auto"`.
         scores: Any scores, as `(heads, edges)` or `(batch, heads, edges)` in the order of
             `graph.edges()`. −∞ removes an edge.
         edge_bias: As in `attention`; with any kind of score.
         scale: As in `attention`; only with `dot`.
+        negative_slope: That of the LeakyReLU, by default 0.2; only with `additive`.
+        edge_features: `(e, to_keys, to_values)`. Each edge adds `to_keys·e` to its `kⱼ` or `tⱼ`,
+            and `to_values·e` to its `vⱼ`. `e` is `(edges, edge_dim)` or `(batch, edges, edge_dim)`
+            in the order of `graph.edges()`. Each matrix is `(heads, head_dim, edge_dim)` or None;
+            the `head_dim` of `t` is 1.
+        dropout: As in `attention`.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -178,16 +209,19 @@ def softmax_sum(
         raise InputError(
             "give either dot=(q, k), with any bias and scale, or additive=(s, t), or scores="
         )
+    if negative_slope is not None and additive is None:
+        raise InputError("negative_slope= goes with additive=")
     check_nodes(form, "sensor", "v", v)
-    score: Dot | Additive | Given
+    score: Dot | Additive | Leaky | Given
     if dot is not None:
         v = autocast(v)
         score = _dot(form, v, autocast(dot[0]), autocast(dot[1]), scale, bias)
     elif additive is not None:
-        score = additive_score(form, additive, v)
+        score = additive_score(form, additive, v, negative_slope, edge_features is not None)
     else:
         score = Given(edge_values(form, "scores=", scores, v))
-    return _run(asked, _softmax_call(asked, form, score, v, edge_bias, 0.0), backend)
+    call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
+    return _run(asked, _on_edge_list(call, edge_features), backend)
 
 
 @uncompiled_on_old_torch
@@ -244,7 +278,7 @@ def _dot(
 def _softmax_call(
     asked: Scope,
     form: Form,
-    score: Dot | Additive | Given,
+    score: Dot | Additive | Leaky | Given,
     v: Tensor,
     edge_bias: Tensor | None,
     dropout: float,
@@ -259,9 +293,20 @@ def _softmax_call(
     return _with_dropout(asked, call, dropout)
 
 
+def _on_edge_list(call: Call, features: Features | None) -> Call:
+    """`call` with any `features`, and on an edge list if only those can run it."""
+    if features is not None:
+        call = call._replace(features=checked_features(call, features))
+    elif not isinstance(call.score, Leaky):
+        return call
+    if isinstance(call.score, Dot) and call.score.tables is not None:
+        raise InputError("edge_features= takes no bias=; give it for each edge, as edge_bias=")
+    return call._replace(form=as_edges(call.form, call.v.device))
+
+
 def _heads(form: Form, score: Score, v: Tensor) -> int:
     """The heads of the result: the update nodes', or else the most that anything has."""
-    if isinstance(score, Dot | Additive):
+    if isinstance(score, Dot | Additive | Leaky):
         return score[0].shape[1]
     most = (
         len(form.parts) or form.planes()[1] if score.on_edges is None else score.on_edges.shape[1]

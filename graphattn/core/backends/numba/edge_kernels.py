@@ -1,257 +1,299 @@
 """The kernels of edge lists: one loop over the update nodes, whose steps the job switches on.
 
-The nodes of each sample and head are cut into `parts` runs of equally many edges. A task takes
-whole runs, and each part has gradients of its own for the sensors, so no two tasks add to one sum.
+The nodes of each sample and group of heads are cut into `parts` runs of equally many edges. A task
+takes whole runs, and each part has gradients of its own for the sensors, so no two tasks add to one
+sum.
 """
 
-import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from graphattn.core.backends.numba.attention import ADDITIVE, DOT, Dropout
+from graphattn.core.backends.numba import edge_steps as steps
+from graphattn.core.backends.numba.edge_features import (
+    Room,
+    Source,
+    add_leaky_products,
+    add_leaky_products_backward,
+    add_products,
+    mix_source,
+    spread_source,
+)
 from graphattn.core.backends.numba.edge_steps import (
+    Features,
     Heard,
     Ints,
-    Rows,
     Sieve,
-    add_dots,
-    add_leaky,
-    add_leaky_backward,
-    clear,
-    drop,
-    fetch,
-    fetch_sensors,
-    listen,
-    listen_to_all,
-    mix,
-    normalise,
-    normalise_backward,
-    rescale,
-    row,
-    spread,
-    write,
+    at,
+    rows_from,
+    rows_of,
 )
-from graphattn.core.backends.numba.job import IntsAt, Scratch, Strided, ints_of, matrix_of, plane
-from graphattn.core.backends.numba.simd import WIDTH, Floats, inlined, present, step
+from graphattn.core.backends.numba.gathered import Rows, scatter
+from graphattn.core.backends.numba.job import IntsAt, Scratch, matrix_of
+from graphattn.core.backends.numba.simd import LINE, Floats, inlined, prefetch, step
 
-_NODES_AHEAD = 4
-_NODE_COST = 16
+NO_SCORE, DOT, TERMS, LEAKY = range(4)
+"""`TERMS` is `LEAKY` for queries and keys of one number."""
+
+_NODE_COST = 8
 """A node takes as long as so many edges."""
-
-
-class Features(NamedTuple):
-    """A tensor `(batch, heads, nodes or edges, dim)`. With `dim` 0 there is none."""
-
-    at: Strided
-    dim: int
 
 
 class Job(NamedTuple):
     tasks: int
     batch: int
+    groups: int
     heads: int
+    """How many go together, as one group."""
     parts: int
     updates: int
     starts: IntsAt
     sensors: IntsAt
-    sifts: int
-    """Whether edges may be dead, or differ in their values."""
     self_loops: int
     edges_ahead: int
     """How early to fetch the sensors' rows; 0 if the cache holds them anyway."""
     score: int
     scale: float
+    slope: float
     softmax: int
-    dropout: Dropout
+    threshold: int
+    gain: float
+    feature_count: int
+    lists: Scratch
+    numbers: Scratch
+    """The rows of `_Numbers`."""
+    rows: Scratch
+    """Those of a `Room`."""
+    update_keys: Features
+    sensor_keys: Features
     real_updates: Features
     real_sensors: Features
     kept: Features
     values: Features
     q: Features
-    """The queries, or the update terms of an additive score; `k` likewise."""
     k: Features
     v: Features
     """Without it, the result is the scores themselves."""
+    vector: Features
+    edge_terms: Features
+    features: Features
+    to_keys: Features
+    to_values: Features
     out: Features
     """The result, or in the backward pass its gradient."""
     d_values: Features
-    dq: Features
-    dk: Features
-    dv: Features
-    numbers: Scratch
-    """Rows with a number for each edge of one node."""
-    heard_sensors: Scratch
-    heard_edges: Scratch
+    d_q: Features
+    d_k: Features
+    d_v: Features
+    d_vector: Features
+    d_edge_terms: Features
+    d_features: Features
+    d_to_keys: Features
+    d_to_values: Features
+
+
+class _Numbers(NamedTuple):
+    """Each has a number for each edge of one node and each head."""
+
+    scores: Floats
+    sums: Floats
+    alpha: Floats
+    gains: Floats
+    dropped: Floats
+    d_weights: Floats
+
+
+NUMBER_ROWS = len(_Numbers._fields)
 
 
 class _Run(NamedTuple):
-    """Some update nodes of one sample and head, and what is read for them."""
+    """Some update nodes of one sample and group of heads, and what is read for them."""
 
     sample: int
     head: int
     part: int
     first: int
     stop: int
-    real_updates: Rows
-    real_sensors: Rows
-    kept: Rows
+    sieve: Sieve
+    update_keys: Rows
+    sensor_keys: Rows
     values: Rows
     q: Rows
-    k: Rows
-    v: Rows
+    keys: Source
+    v: Source
+    vector: Rows
+    edge_terms: Rows
     out: Rows
 
 
 def forward(jobs: Any, task: int) -> None:
     job = jobs[0]
-    numbers, room = matrix_of(job.numbers, task), _room(job, task)
-    scores, alpha, dropped = numbers[0], numbers[1], numbers[2]
+    numbers, room = _scratch(job, task)
     for index in _share(job, task):
         run = _run(job, index)
         for node in range(run.first, run.stop):
-            _fetch(job, node, (run.q, run.out), (run.k, run.v))
-            heard = _listen(scores, room, job, run, node)
-            weights = _weigh(alpha, scores, heard, job, run, node)
-            weights = _drop(dropped, weights, heard, job.dropout, run, node)
-            if run.v.dim:
-                mix(row(run.out, node), weights, heard, run.v)
+            _fetch(job, node, (run.keys.rows, run.v.rows))
+            heard = steps.listen(room.lists, job.starts, job.sensors, node, run.sieve)
+            weights = _weigh(numbers, heard, job, run, node, room)
+            if job.v.dim:
+                mix_source(at(run.out, node), weights, run.v, heard, room)
             else:
-                write(run.out, weights, heard)
+                steps.write(run.out, weights, heard)
 
 
 def backward(jobs: Any, task: int) -> None:
-    """Where the result is the scores, their gradient comes as the job's `values`."""
     job = jobs[0]
-    numbers, room = matrix_of(job.numbers, task), _room(job, task)
-    scores, alpha, dropped, d_weights = numbers[0], numbers[1], numbers[2], numbers[3]
+    numbers, room = _scratch(job, task)
+    weights, d_scores = numbers.scores, numbers.d_weights
     for index in _share(job, task):
         run = _run(job, index)
-        own = run.part * job.batch + run.sample
-        d_values = rows_of(job.d_values, run.sample, run.head)
-        dq = rows_of(job.dq, run.sample, run.head)
-        dk, dv = rows_of(job.dk, own, run.head), rows_of(job.dv, own, run.head)
+        sample, head, own = run.sample, run.head, run.part * job.batch + run.sample
+        d_values, d_q = rows_of(job.d_values, sample, head), rows_of(job.d_q, sample, head)
+        d_edge_terms = rows_of(job.d_edge_terms, sample, head)
+        d_vector, d_features = (
+            rows_of(job.d_vector, own, head),
+            rows_of(job.d_features, sample, head),
+        )
+        d_keys = Source(rows_of(job.d_k, own, head), rows_of(job.d_to_keys, own, head), d_features)
+        d_v = Source(rows_of(job.d_v, own, head), rows_of(job.d_to_values, own, head), d_features)
         for node in range(run.first, run.stop):
-            _fetch(job, node, (run.q, run.out, dq), (run.k, run.v, dk, dv))
-            heard = _listen(scores, room, job, run, node)
-            d_scores = scores
-            if run.v.dim:
-                d_out = row(run.out, node)
-                weights = _weigh(alpha, scores, heard, job, run, node)
-                if dv.dim:
-                    spread(dv, _drop(dropped, weights, heard, job.dropout, run, node), heard, d_out)
-                if not (dq.dim or d_values.dim):
-                    continue
-                clear(d_weights, heard.length)
-                add_dots(d_weights, heard, d_out, run.v, 1.0)
-                _drop(d_weights, d_weights, heard, job.dropout, run, node)
-                if job.softmax:
-                    normalise_backward(d_scores, d_weights, alpha, heard.length)
-                else:
-                    d_scores = d_weights
+            _fetch(job, node, (run.keys.rows, run.v.rows, d_keys.rows, d_v.rows))
+            heard = steps.listen(room.lists, job.starts, job.sensors, node, run.sieve)
+            if job.v.dim or job.score == TERMS:
+                weights = _weigh(numbers, heard, job, run, node, room)
+            if job.v.dim:
+                spread_source(d_v, weights, at(run.out, node), run.v, heard, room)
+                if d_q.dim or d_values.dim:
+                    _weigh_backward(numbers, heard, job, run, node, room)
+            else:
+                steps.read(d_scores, run.out, heard)
             if d_values.dim:
-                write(d_values, d_scores, heard)
-            if dq.dim:
-                _score_backward(row(dq, node), dk, d_scores, heard, job, run, node)
+                steps.write(d_values, d_scores, heard)
+            if not d_q.dim:
+                continue
+            q, d_own = at(run.q, node), at(d_q, node)
+            if job.score == DOT:
+                steps.rescale(d_scores, heard.numbers, job.scale)
+                mix_source(d_own, d_scores, run.keys, heard, room)
+                spread_source(d_keys, d_scores, q, run.keys, heard, room)
+            elif job.score == LEAKY:
+                add_leaky_products_backward(
+                    d_vector,
+                    d_own,
+                    d_keys,
+                    d_scores,
+                    job.slope,
+                    run.vector,
+                    q,
+                    run.keys,
+                    heard,
+                    room,
+                )
+            else:
+                steps.add_leaky_backward(d_own, d_scores, numbers.sums, job.slope, heard)
+                scatter(d_keys.rows, d_scores, heard.sensors)
+                if d_edge_terms.dim:
+                    steps.write(d_edge_terms, d_scores, heard)
 
 
 @inlined
-def _fetch(job: Any, node: int, of_updates: tuple[Rows, ...], of_sensors: tuple[Rows, ...]) -> None:
-    """Ask the cache for rows that the next nodes need. The processor cannot foresee them."""
-    for rows in of_updates:
-        fetch(rows, node + _NODES_AHEAD)
-    if job.edges_ahead:
-        first, stop = job.starts[node], job.starts[node + 1]
-        end = min(stop + job.edges_ahead, job.starts[job.updates] - WIDTH)
-        for edge in range(max(first + job.edges_ahead, stop), end, WIDTH):
-            for rows in of_sensors:
-                fetch_sensors(rows, job.sensors, edge)
-
-
-@inlined
-def _listen(scores: Floats, room: Heard, job: Any, run: _Run, node: int) -> Heard:
-    first, stop = job.starts[node], job.starts[node + 1]
-    if not job.sifts:
-        return listen_to_all(scores, room, job.sensors, first, stop, run.values.start[0])
-    if not row(run.real_updates, node)[0]:
-        stop = first
-    removed = np.float32(-math.inf if job.softmax else math.nan)
-    sieve = Sieve(run.real_sensors, run.kept, -1 if job.self_loops else node, removed)
-    return listen(scores, room, job.sensors, first, stop, run.values, sieve)
-
-
-@inlined
-def _weigh(alpha: Floats, scores: Floats, heard: Heard, job: Job, run: _Run, node: int) -> Floats:
-    """Score and normalise. The weights are left in `alpha` or, with no softmax, in `scores`."""
-    if job.score == DOT:
-        add_dots(scores, heard, row(run.q, node), run.k, job.scale)
-    elif job.score == ADDITIVE:
-        add_leaky(scores, heard, row(run.q, node)[0], run.k)
-    if job.softmax:
-        normalise(alpha, scores, heard.length)
-    return alpha if job.softmax else scores
-
-
-@inlined
-def _score_backward(
-    dq: Floats, dk: Rows, d_scores: Floats, heard: Heard, job: Job, run: _Run, node: int
-) -> None:
-    q = row(run.q, node)
-    if job.score == DOT:
-        rescale(d_scores, heard.length, job.scale)
-        mix(dq, d_scores, heard, run.k)
-        spread(dk, d_scores, heard, q)
+def _weigh(numbers: _Numbers, heard: Heard, job: Job, run: _Run, node: int, room: Room) -> Floats:
+    """Score, normalise and drop. It returns the row that holds the outcome."""
+    weights, q = numbers.scores, at(run.q, node)
+    if run.values.dim:
+        steps.read(weights, run.values, heard)
     else:
-        dq[0] = add_leaky_backward(dk, d_scores, heard, q[0], run.k)
+        steps.fill(weights, heard.numbers, 1.0 if job.score == NO_SCORE else 0.0)
+    if job.score == DOT:
+        add_products(weights, job.scale, q, run.keys, heard, room)
+    elif job.score == LEAKY:
+        add_leaky_products(weights, job.slope, run.vector, q, run.keys, heard, room)
+    elif job.score == TERMS:
+        steps.sum_terms(numbers.sums, q, run.keys.rows, run.edge_terms, heard)
+        steps.add_leaky(weights, numbers.sums, job.slope, heard.numbers)
+    if job.softmax:
+        steps.normalise(numbers.alpha, weights, heard.numbers, job.heads)
+        weights = numbers.alpha
+    if run.update_keys.dim:
+        own_keys = at(run.update_keys, node)
+        steps.draw(numbers.gains, own_keys, run.sensor_keys, job.threshold, job.gain, heard)
+        steps.multiply(numbers.dropped, weights, numbers.gains, heard.numbers)
+        weights = numbers.dropped
+    return weights
 
 
 @inlined
-def _room(job: Job, task: int) -> Heard:
-    return Heard(ints_of(job.heard_sensors, task), ints_of(job.heard_edges, task), 0)
+def _weigh_backward(
+    numbers: _Numbers, heard: Heard, job: Job, run: _Run, node: int, room: Room
+) -> None:
+    """Leave the gradient of the scores in `d_weights`."""
+    steps.fill(numbers.d_weights, heard.numbers, 0.0)
+    add_products(numbers.d_weights, 1.0, at(run.out, node), run.v, heard, room)
+    if run.update_keys.dim:
+        steps.multiply(numbers.d_weights, numbers.d_weights, numbers.gains, heard.numbers)
+    if job.softmax:
+        steps.normalise_backward(numbers.d_weights, numbers.alpha, heard.numbers, job.heads)
 
 
 @inlined
-def _drop(
-    out: Floats, numbers: Floats, heard: Heard, dropout: Dropout, run: _Run, node: int
-) -> Floats:
-    """`numbers` after any dropout."""
-    if not present(dropout.update_keys.start):
-        return numbers
-    key = plane(dropout.update_keys, run.sample, run.head)[node * dropout.update_keys.node]
-    drop(out, numbers, heard, key, dropout.sensor_keys.start, dropout.threshold, dropout.gain)
-    return out
+def _fetch(job: Any, node: int, tensors: tuple[Rows, ...]) -> None:
+    """Ask the cache for rows that the next nodes need. The processor cannot foresee them."""
+    if job.edges_ahead:
+        stop = min(job.starts[node + 1] + job.edges_ahead, job.starts[job.updates])
+        first = max(job.starts[node] + job.edges_ahead, job.starts[node + 1])
+        for rows in tensors:
+            span = (job.heads - 1) * rows.head + rows.dim
+            if rows.dim and span <= job.heads * rows.dim:  # or the heads lie apart
+                for edge in range(first, stop):
+                    for column in range(0, span, LINE):
+                        prefetch(rows.start, job.sensors[edge] * rows.stride + column)
+
+
+@inlined
+def _scratch(job: Job, task: int) -> tuple[_Numbers, Room]:
+    numbers, rows = matrix_of(job.numbers, task), matrix_of(job.rows, task)
+    steps.fill(rows[0], job.rows.stride, 0.0)
+    room = Room(
+        steps.lists_of(job.lists, task, job.heads),
+        rows_from(rows[0], 0, 0, 0),
+        rows_from(rows[1], 1, job.features.dim, job.features.dim),
+        rows_from(rows[2], job.heads * job.k.dim, job.k.dim, job.k.dim),
+        job.feature_count,
+    )
+    return _Numbers(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5]), room
 
 
 @inlined
 def _share(job: Job, task: int) -> range:
-    runs = job.batch * job.heads * job.parts
+    runs = job.batch * job.groups * job.parts
     return range(runs * task // job.tasks, runs * (task + 1) // job.tasks)
 
 
 @step
 def _run(job: Job, index: int) -> _Run:
     part, item = index % job.parts, index // job.parts
-    sample, head = item // job.heads, item % job.heads
+    sample, head = item // job.groups, item % job.groups * job.heads
+    features = rows_of(job.features, sample, head)
     return _Run(
         sample,
         head,
         part,
         _cut(job.starts, job.updates, part, job.parts),
         _cut(job.starts, job.updates, part + 1, job.parts),
-        rows_of(job.real_updates, sample, head),
-        rows_of(job.real_sensors, sample, head),
-        rows_of(job.kept, sample, head),
+        Sieve(
+            rows_of(job.real_updates, sample, head),
+            rows_of(job.real_sensors, sample, head),
+            rows_of(job.kept, sample, head),
+            job.self_loops,
+        ),
+        rows_of(job.update_keys, sample, head),
+        rows_of(job.sensor_keys, sample, head),
         rows_of(job.values, sample, head),
         rows_of(job.q, sample, head),
-        rows_of(job.k, sample, head),
-        rows_of(job.v, sample, head),
+        Source(rows_of(job.k, sample, head), rows_of(job.to_keys, sample, head), features),
+        Source(rows_of(job.v, sample, head), rows_of(job.to_values, sample, head), features),
+        rows_of(job.vector, sample, head),
+        rows_of(job.edge_terms, sample, head),
         rows_of(job.out, sample, head),
     )
-
-
-@step
-def rows_of(x: Features, sample: int, head: int) -> Rows:
-    return Rows(plane(x.at, sample, head), x.at.node, x.dim)
 
 
 @step

@@ -1,47 +1,93 @@
 """The paths that the kernels of edge lists serve."""
 
-from einops import rearrange
+from typing import Any
+
 from torch import Tensor
 
-from graphattn.core.backends.call import Call
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Leaky
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import edges
-from graphattn.core.backends.numba.operands import common_inputs, new_output
-from graphattn.core.backends.table import Path, Table, shared
+from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, NO_SCORE, TERMS
+from graphattn.core.backends.table import Path, Table, edge_lists
 from graphattn.core.forms.edges import Edges
 from graphattn.core.tensors.softmax import log_weights
 
+KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, edges.new_results)
 
-def _new_results(inputs: edges.Inputs) -> list[Tensor]:
-    if inputs.v is not None:
-        return [new_output(inputs, inputs.starts.size(0) - 1)]
-    assert inputs.q is not None
-    return [inputs.q.new_empty(inputs.batch, inputs.heads, inputs.sensors.size(0))]
-
-
-KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, _new_results)
+_UNSET: dict[str, Any] = {
+    **dict.fromkeys(("q", "k", "vector", "edge_terms", "features", "to_keys", "to_values")),
+    **dict.fromkeys(("update_keys", "sensor_keys")),
+    "score": NO_SCORE,
+    "scale": 1.0,
+    "slope": NEGATIVE_SLOPE,
+    "threshold": 0,
+    "rate": 0.0,
+}
 
 
 def run(call: Call) -> Tensor:
-    form = call.form
+    form, dropout = call.form, call.dropout
     assert isinstance(form, Edges)
-    values = _on_edges(call, form)
-    if _alike_for_all_heads(call, form, values):
-        joined = call._replace(v=rearrange(call.v, "b h n d -> b 1 n (h d)"), heads=1)
-        return rearrange(run(joined), "b 1 n (h d) -> b h n d", h=call.heads)
     starts, sensors = form.edges.by_update(form.updates, call.v.device)
+    fields = {**_UNSET, **_of_score(call)}
+    if call.features is not None:
+        fields.update(_of_features(call, fields["score"]))
+    if dropout is not None:
+        fields.update(update_keys=dropout.update_keys, sensor_keys=dropout.sensor_keys)
+        fields.update(threshold=dropout.threshold, rate=float(dropout.rate))
     inputs = edges.Inputs(
-        **common_inputs(call), starts=starts, sensors=sensors, values=values, exists=form.kept
+        v=None if call.primitive == "scores" else call.v.float(),
+        values=_on_edges(call, form),
+        exists=form.kept,
+        update_mask=form.update_mask,
+        sensor_mask=form.sensor_mask,
+        starts=starts,
+        sensors=sensors,
+        batch=call.v.shape[0],
+        heads=call.heads,
+        softmax=call.primitive == "softmax_sum",
+        self_loops=call.self_loops,
+        **fields,
     )
     return KERNEL(inputs, call)
 
 
+def _of_score(call: Call) -> dict[str, Any]:
+    score = call.score
+    if isinstance(score, Additive):
+        score = Leaky(score.update[..., None], score.sensor[..., None], None, NEGATIVE_SLOPE)
+    if not isinstance(score, Dot | Leaky):
+        return {}
+    q, k = score.q.float(), score.k.float()
+    if isinstance(score, Leaky) and score.vector is None:
+        return {"score": TERMS, "q": q, "k": k, "slope": score.slope}
+    ends = {"q": q, "k": None if score.k is call.v and call.primitive != "scores" else k}
+    if isinstance(score, Dot):
+        return {"score": DOT, "scale": score.scale, **ends}
+    assert score.vector is not None
+    vector = score.vector.float()[None, :, None]
+    return {"score": LEAKY, "vector": vector, "slope": score.slope, **ends}
+
+
+def _of_features(call: Call, score: int) -> dict[str, Tensor]:
+    assert call.features is not None
+    features, to_keys, to_values = call.features
+    features, fields = features.float(), {}
+    if to_keys is not None and score == TERMS:
+        fields["edge_terms"] = (features @ to_keys[:, 0].float().T).mT
+    elif to_keys is not None:
+        fields["to_keys"] = to_keys.float().mT[None]
+    if to_values is not None:
+        fields["to_values"] = to_values.float().mT[None]
+    if "to_keys" in fields or "to_values" in fields:
+        fields["features"] = features[:, None]
+    return fields
+
+
 def _on_edges(call: Call, form: Edges) -> Tensor | None:
     """`(batch or 1, heads or 1, edges)`: the weights of a sum, or what is added to the scores."""
-    values, own = call.score.on_edges, None
-    if call.weighted:
-        own = form.edge_weights(call.v.device)
-    if own is not None:
+    values = call.score.on_edges
+    if call.weighted and (own := form.edge_weights(call.v.device)) is not None:
         if call.primitive == "softmax_sum":
             own = log_weights(own) if form.kept is None else own.log()
         own = own if own.ndim == 3 else own[None, None]
@@ -49,11 +95,4 @@ def _on_edges(call: Call, form: Edges) -> Tensor | None:
     return None if values is None else values.float()
 
 
-def _alike_for_all_heads(call: Call, form: Edges, values: Tensor | None) -> bool:
-    """Whether several heads can go as one wide head, which walks the edges once."""
-    alike = call.score.kind in ("own", "given") and form.kept is None
-    alike = alike and (values is None or values.shape[1] == 1)
-    return alike and call.dropout is None and call.v.shape[1] == call.heads > 1
-
-
-PATHS: Table = shared("edges", Path(run))
+PATHS: Table = edge_lists(Path(run))

@@ -41,6 +41,8 @@ class Job(NamedTuple):
     """`(2, edges)`."""
     outside: IntsAt
     """Set to 1 if a node's number is out of range."""
+    repeated: IntsAt
+    """Set to 1 if an edge comes twice."""
     slots: IntsAt
     """For each share and node, first a count and then the next slot."""
     sensor_starts: IntsAt
@@ -57,8 +59,15 @@ def _sort(inputs: Inputs) -> list[Tensor]:
     edges, nodes = index.shape[1], max(sensors, updates)
     shares = task_count(edges // max(_EDGES_OF_A_TASK, nodes))
     results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
-    outside = index.new_zeros(1)
-    tables = outside, _new_ints(shares * nodes), _new_ints(sensors + 1), results[3], *results[:3]
+    outside, repeated = index.new_zeros(1), index.new_zeros(1)
+    tables = (
+        outside,
+        repeated,
+        _new_ints(shares * nodes),
+        _new_ints(sensors + 1),
+        results[3],
+        *results[:3],
+    )
     job = Job(1, shares, 0, _STAGES, edges, sensors, updates, *map(ints_at, (index, *tables)))
     if shares == 1:
         launch(kernel, job)
@@ -68,7 +77,7 @@ def _sort(inputs: Inputs) -> list[Tensor]:
             launch(kernel, job._replace(tasks=tasks, first_stage=stage, stop_stage=stage + 1))
     if outside.item():
         check_ends(index, sensors, updates)
-    return results
+    return [*results, repeated]
 
 
 def _new_ints(count: int) -> Tensor:
@@ -79,11 +88,11 @@ def _new_ints(count: int) -> Tensor:
 
 def _new_results(inputs: Inputs) -> list[Tensor]:
     edges = inputs.index.shape[1]
-    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1)]
+    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 1)]
 
 
 KERNEL = Kernel("cpu_edge_sort", Inputs, _sort, lambda *unused: {}, _new_results)
-"""Its results are the sensors, the update nodes, the places and the starts of the rows."""
+"""Its results are the sensors, the update nodes, the places, the rows' starts and `repeated`."""
 
 
 def kernel(jobs: Any, task: int) -> None:
@@ -107,7 +116,7 @@ def kernel(jobs: Any, task: int) -> None:
         elif stage == 5:
             _place_by_update(of_updates, job, first, stop)
         else:
-            _unpack(job, task, first, stop)
+            _unpack(job, first, stop)
 
 
 @inlined
@@ -163,10 +172,15 @@ def _place_by_update(slots: Any, job: Any, first: int, stop: int) -> None:
 
 
 @inlined
-def _unpack(job: Any, task: int, first: int, stop: int) -> None:
-    for edge in range(first, stop):
-        packed = job.place[edge]
-        job.sensor[edge], job.place[edge] = packed >> _HALF, packed & _LOW
-    for update in range(job.updates * task // job.shares, job.updates * (task + 1) // job.shares):
-        for edge in range(job.starts[update], job.starts[update + 1]):
-            job.update[edge] = update
+def _unpack(job: Any, first: int, stop: int) -> None:
+    """The rows that start from `first` to `stop`."""
+    repeated = False
+    for update in range(job.updates):
+        if first <= job.starts[update] < stop:
+            previous = -1
+            for edge in range(job.starts[update], job.starts[update + 1]):
+                sensor, place = job.place[edge] >> _HALF, job.place[edge] & _LOW
+                job.sensor[edge], job.update[edge], job.place[edge] = sensor, update, place
+                repeated, previous = repeated | (sensor == previous), sensor
+    if repeated:
+        job.repeated[0] = 1

@@ -1,7 +1,7 @@
-"""What the edge kernels do for one update node: listen, score, normalise, drop and mix.
+"""What the edge kernels do for one update node and a few heads: listen, normalise and drop.
 
 `listen` lists the node's live edges. Every later step works on that list, with a number for each
-edge in a scratch row, and so never reads a token that the node does not hear.
+edge and head in a scratch row, and so never reads a token that the node does not hear.
 """
 
 import math
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphattn.core.backends.call import NEGATIVE_SLOPE
+from graphattn.core.backends.edgewise import REPEAT_KEY
 from graphattn.core.backends.numba.gathered import (
-    RUN,
-    add_mixed,
-    add_spread,
-    copy_nodes,
-    dots,
+    Listed,
+    Rows,
     gather,
+    head_peaks,
+    head_totals,
+    scatter,
 )
+from graphattn.core.backends.numba.job import FloatsAt, Scratch, ints_of, skip
 from graphattn.core.backends.numba.simd import (
-    LINE,
     LOWEST_POWER,
     WIDTH,
     Floats,
@@ -28,15 +28,12 @@ from graphattn.core.backends.numba.simd import (
     counting_from,
     exp,
     inlined,
-    largest,
     load,
     maximum,
     pair_survives,
-    prefetch,
     splat,
     step,
     store,
-    total,
     where,
 )
 
@@ -46,185 +43,205 @@ Ints = Any
 _LEAST = float(np.finfo(np.float32).min)
 
 
-class Rows(NamedTuple):
-    """One sample and head of a tensor: `dim` floats for each node or edge, `stride` apart."""
+class Features(NamedTuple):
+    """A tensor `(batch, heads, nodes or edges, dim)`, with its strides. With `dim` 0, none."""
 
-    start: Floats
-    stride: int
+    start: FloatsAt
+    batch: int
+    head: int
+    node: int
+    group: int
+    """How many heads in a row read each of its own."""
     dim: int
 
 
 class Sieve(NamedTuple):
-    """A live edge is `kept` and not `removed`, and its sensor is `real` and not `unheard`."""
+    """A live edge is `kept`, and both its ends are real. Each of these may be absent."""
 
-    real: Rows
+    real_updates: Rows
+    real_sensors: Rows
     kept: Rows
-    unheard: int
-    removed: np.float32
-    """The value that removes an edge; NaN for none."""
+    self_loops: int
+
+
+class Lists(NamedTuple):
+    """A task's room for a node's edges."""
+
+    sensors: Ints
+    edges: Ints
+    counting: Ints
+    """0, 1, 2 and so on."""
+    heads: int
 
 
 class Heard(NamedTuple):
-    """A node's live edges. Up to a whole number of vectors, repeats follow with the number 0."""
+    """A node's live edges. Their numbers count from its `first`."""
 
-    sensor: Ints
-    edge: Ints
-    length: int
-
-
-@step
-def row(rows: Rows, node: int) -> Floats:
-    return advance(rows.start, node * rows.stride)
-
-
-@inlined
-def listen_to_all(
-    scores: Floats, room: Heard, sensors: Ints, first: int, stop: int, value: float
-) -> Heard:
-    """The edges from `first` to `stop`, with one `value` as `scores`. It leaves `edge` unset."""
-    for i in range(0, stop - first, WIDTH):
-        copy_nodes(room.sensor, i, sensors, first + i, stop)
-        store(scores, i, where(counting_from(0) < stop - first - i, value, 0))
-    return Heard(room.sensor, room.edge, stop - first)
-
-
-@inlined
-def listen(
-    scores: Floats, room: Heard, sensors: Ints, first: int, stop: int, values: Rows, sieve: Sieve
-) -> Heard:
-    """The edges from `first` to `stop` that pass the sieve, with their `values` as `scores`."""
-    length = 0
-    for edge in range(first, stop):
-        sensor, value = sensors[edge], row(values, edge)[0]
-        room.sensor[length], room.edge[length], scores[length] = sensor, edge, value
-        exists = (row(sieve.real, sensor)[0] != 0) & (row(sieve.kept, edge)[0] != 0)
-        length += exists & (sensor != sieve.unheard) & (value != sieve.removed)
-    repeated = room.sensor[0]
-    for spare in range(WIDTH):
-        room.sensor[length + spare] = repeated
-    store(scores, length, splat(0))
-    return Heard(room.sensor, room.edge, length)
-
-
-@inlined
-def fetch(rows: Rows, node: int) -> None:
-    for line in range((rows.dim + LINE - 1) // LINE):
-        prefetch(row(rows, node), line * LINE)
-
-
-@inlined
-def fetch_sensors(rows: Rows, sensors: Ints, first: int) -> None:
-    """The rows of `WIDTH` entries of a list. Single numbers are dense enough to stay cached."""
-    for line in range((rows.dim + LINE - 2) // LINE):
-        for lane in range(WIDTH):
-            prefetch(row(rows, sensors[first + lane]), line * LINE)
+    sensors: Listed
+    edges: Listed
+    first: int
+    numbers: int
+    """Edges × heads."""
 
 
 @step
-def clear(numbers: Floats, length: int) -> None:
-    for i in range(0, length, WIDTH):
-        store(numbers, i, splat(0))
+def rows_of(x: Features, sample: int, head: int) -> Rows:
+    """One sample, from `head` on. Heads that go together are all of one group, or none is."""
+    start = advance(x.start, sample * x.batch + head // x.group * x.head)
+    return Rows(start, x.node, x.head if x.group == 1 else 0, x.dim)
+
+
+@step
+def at(rows: Rows, node: int) -> Rows:
+    return Rows(advance(rows.start, node * rows.stride), rows.stride, rows.head, rows.dim)
+
+
+@step
+def rows_from(start: Floats, stride: int, head: int, dim: int) -> Rows:
+    return Rows(start, np.int64(stride), np.int64(head), np.int64(dim))  # type: ignore[arg-type]
+
+
+@step
+def first_of(lists: Lists, count: int, heads: int) -> Listed:
+    """The list of the first `count` rows."""
+    return Listed(lists.counting, np.int64(count), np.int64(heads))  # type: ignore[arg-type]
+
+
+@step
+def lists_of(scratch: Scratch, task: int, heads: int) -> Lists:
+    sensors, length = ints_of(scratch, task), scratch.rows // 3
+    counting = skip(sensors, 2 * length)
+    for i in range(length):
+        counting[i] = i
+    return Lists(sensors, skip(sensors, length), counting, np.int64(heads))  # type: ignore[arg-type]
 
 
 @inlined
-def add_dots(scores: Floats, heard: Heard, x: Floats, rows: Rows, scale: float) -> None:
-    """`scores[i] += scale·x·rows[sensor[i]]`."""
-    for i in range(0, heard.length, WIDTH):
-        add_to(scores, i, scale * dots(x, rows.start, rows.stride, rows.dim, heard.sensor, i))
+def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) -> Heard:
+    first = starts[node]
+    length, heard, edges = starts[node + 1] - first, skip(sensors, first), room.counting
+    if not _passes(sieve.real_updates, node):
+        length = 0
+    if sieve.real_sensors.dim or sieve.kept.dim or not sieve.self_loops:
+        unheard, live = -1 if sieve.self_loops else node, 0
+        for edge in range(length):
+            sensor = heard[edge]
+            room.sensors[live], room.edges[live] = sensor, edge
+            exists = _passes(sieve.real_sensors, sensor) & _passes(sieve.kept, first + edge)
+            live += exists & (sensor != unheard)
+        length, heard, edges = live, room.sensors, room.edges
+    heads = room.heads
+    return Heard(Listed(heard, length, heads), Listed(edges, length, heads), first, length * heads)
+
+
+@step
+def _passes(mask: Rows, index: int) -> bool:
+    return mask.dim == 0 or mask.start[index * mask.stride] != 0
+
+
+@step
+def fill(numbers: Floats, count: int, value: float) -> None:
+    for i in range(0, count, WIDTH):
+        store(numbers, i, splat(value))
 
 
 @inlined
-def add_leaky(scores: Floats, heard: Heard, own: float, terms: Rows) -> None:
-    """`scores[i] += LeakyReLU(own + terms[sensor[i]])`."""
-    for i in range(0, heard.length, WIDTH):
-        both = own + gather(terms.start, heard.sensor, i)
-        add_to(scores, i, maximum(both, NEGATIVE_SLOPE * both))
+def read(numbers: Floats, values: Rows, heard: Heard) -> None:
+    own = at(values, heard.first)
+    for i in range(0, heard.numbers, WIDTH):
+        store(numbers, i, gather(own, heard.edges, i))
 
 
 @inlined
-def add_leaky_backward(
-    d_terms: Rows, d_scores: Floats, heard: Heard, own: float, terms: Rows
-) -> float:
-    """Add to the gradients of the sensors' terms, and return that of `own`. Spends `d_scores`."""
-    d_own = splat(0)
-    for i in range(0, heard.length, WIDTH):
-        rising = own + gather(terms.start, heard.sensor, i) > 0
-        d_both = load(d_scores, i) * where(rising, 1, NEGATIVE_SLOPE)
-        store(d_scores, i, d_both)
-        d_own += d_both
-    for i in range(heard.length):
-        d_terms.start[heard.sensor[i]] += d_scores[i]
-    return total(d_own)  # type: ignore[no-any-return]
+def write(values: Rows, numbers: Floats, heard: Heard) -> None:
+    """Add each of `numbers` to its edge's value."""
+    scatter(at(values, heard.first), numbers, heard.edges)
 
 
 @inlined
-def normalise(alpha: Floats, scores: Floats, length: int) -> None:
-    """A softmax. It is zero beyond `length`, and everywhere if every score is −∞."""
+def sum_terms(sums: Floats, own: Rows, terms: Rows, edge_terms: Rows, heard: Heard) -> None:
+    """`sums[i] = own + terms[sensor[i]] + edge_terms[edge[i]]`, of which the last may be absent."""
+    if heard.numbers:
+        first = gather(rows_from(own.start, 0, own.head, 1), heard.edges, 0)
+        for i in range(0, heard.numbers, WIDTH):
+            store(sums, i, first + gather(terms, heard.sensors, i))
+    if edge_terms.dim:
+        for i in range(0, heard.numbers, WIDTH):
+            add_to(sums, i, gather(at(edge_terms, heard.first), heard.edges, i))
+
+
+@step
+def add_leaky(scores: Floats, sums: Floats, slope: float, count: int) -> None:
+    for i in range(0, count, WIDTH):
+        add_to(scores, i, load(sums, i) * where(load(sums, i) > 0, 1, slope))
+
+
+@step
+def add_leaky_backward(d_own: Rows, d_scores: Floats, sums: Floats, slope: float, heard: Heard):  # type: ignore[no-untyped-def]
+    """Turn `d_scores` into the gradient of `sums`, and set that of the node's own term."""
+    totals = splat(0)
+    for i in range(0, heard.numbers, WIDTH):
+        d_sums = load(d_scores, i) * where(load(sums, i) > 0, 1, slope)
+        store(d_scores, i, d_sums)
+        totals += where(counting_from(0) < heard.numbers - i, d_sums, 0)
+    store(sums, 0, head_totals(totals, heard.sensors.heads))
+    for head in range(heard.sensors.heads):
+        d_own.start[head * d_own.head] = sums[head]  # type: ignore[index]
+
+
+@step
+def normalise(alpha: Floats, scores: Floats, count: int, heads: int) -> None:
+    """A softmax for each head. It is zero beyond `count`, and everywhere if every score is −∞."""
     peaks = splat(_LEAST)
-    for i in range(0, length, WIDTH):
-        score = where(counting_from(0) < length - i, load(scores, i), -math.inf)
+    for i in range(0, count, WIDTH):
+        score = where(counting_from(0) < count - i, load(scores, i), -math.inf)
         store(alpha, i, score)
         peaks = maximum(peaks, score)
-    peak, sums = largest(peaks), splat(0)
-    for i in range(0, length, WIDTH):
-        power = load(alpha, i) - peak
+    peaks, sums = head_peaks(peaks, heads), splat(0)
+    for i in range(0, count, WIDTH):
+        power = load(alpha, i) - peaks
         raised = where(power < LOWEST_POWER, 0, exp(power))
         store(alpha, i, raised)
         sums += raised
-    factor = 1 / maximum(splat(total(sums)), 1)
-    for i in range(0, length, WIDTH):
-        store(alpha, i, load(alpha, i) * factor)
+    factors = 1 / maximum(head_totals(sums, heads), 1)
+    for i in range(0, count, WIDTH):
+        store(alpha, i, load(alpha, i) * factors)
 
 
-@inlined
-def normalise_backward(d_scores: Floats, d_alpha: Floats, alpha: Floats, length: int) -> None:
+@step
+def normalise_backward(d_alpha: Floats, alpha: Floats, count: int, heads: int) -> None:
+    """Turn `d_alpha` into the gradient of the scores."""
     sums = splat(0)
-    for i in range(0, length, WIDTH):
+    for i in range(0, count, WIDTH):
         sums += load(alpha, i) * load(d_alpha, i)
-    mean = total(sums)
-    for i in range(0, length, WIDTH):
-        store(d_scores, i, load(alpha, i) * (load(d_alpha, i) - mean))
-
-
-@step
-def drop(
-    out: Floats,
-    numbers: Floats,
-    heard: Heard,
-    key: float,
-    keys: Floats,
-    threshold: int,
-    gain: float,
-) -> None:
-    """Dropout, by the node's `key` and the sensors' `keys`: integers, as the bits of floats."""
-    for i in range(0, heard.length, WIDTH):
-        survives = pair_survives(splat(key), gather(keys, heard.sensor, i), threshold)
-        store(out, i, where(survives, gain * load(numbers, i), 0))
+    means = head_totals(sums, heads)
+    for i in range(0, count, WIDTH):
+        store(d_alpha, i, load(alpha, i) * (load(d_alpha, i) - means))
 
 
 @inlined
-def mix(out: Floats, weights: Floats, heard: Heard, rows: Rows) -> None:
-    """`out = Σ weights[i]·rows[sensor[i]]`."""
-    clear(out, rows.dim)
-    for i in range(0, heard.length, RUN):
-        add_mixed(out, weights, rows.start, rows.stride, rows.dim, heard.sensor, i)
-
-
-@inlined
-def spread(rows: Rows, weights: Floats, heard: Heard, x: Floats) -> None:
-    """`rows[sensor[i]] += weights[i]·x`."""
-    for i in range(0, heard.length, RUN):
-        add_spread(x, weights, rows.start, rows.stride, rows.dim, heard.sensor, i)
+def draw(gains: Floats, own: Rows, keys: Rows, threshold: int, gain: float, heard: Heard) -> None:
+    """Dropout's factor for each edge and head. Keys are integers, as the bits of floats."""
+    heads, previous, repeat = heard.sensors.heads, -1, 0
+    for i in range(heard.sensors.length):
+        sensor = heard.sensors.nodes[i]
+        repeat, previous = repeat + 1 if sensor == previous else 0, sensor
+        key = np.float32(keys.start[sensor]).view(np.int32) + repeat * REPEAT_KEY
+        for head in range(heads):
+            gains[i * heads + head] = np.int32(key).view(np.float32)
+    if heard.numbers:
+        own_keys = gather(rows_from(own.start, 0, own.head, 1), heard.edges, 0)
+        for i in range(0, heard.numbers, WIDTH):
+            store(gains, i, where(pair_survives(own_keys, load(gains, i), threshold), gain, 0))
 
 
 @step
-def rescale(numbers: Floats, length: int, factor: float) -> None:
-    for i in range(0, length, WIDTH):
+def multiply(out: Floats, numbers: Floats, factors: Floats, count: int) -> None:
+    for i in range(0, count, WIDTH):
+        store(out, i, load(numbers, i) * load(factors, i))
+
+
+@step
+def rescale(numbers: Floats, count: int, factor: float) -> None:
+    for i in range(0, count, WIDTH):
         store(numbers, i, factor * load(numbers, i))
-
-
-@step
-def write(values: Rows, numbers: Floats, heard: Heard) -> None:
-    """Put each of `numbers` in its edge's place."""
-    for i in range(heard.length):
-        values.start[heard.edge[i]] = numbers[i]

@@ -1,5 +1,6 @@
 """Setting up the kernels of edge lists."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -7,190 +8,245 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphattn.core.backends import fused
+from graphattn.core.backends.kernel import FEATURES
 from graphattn.core.backends.numba import edge_kernels as kernels
-from graphattn.core.backends.numba.attention import ADDITIVE
-from graphattn.core.backends.numba.edge_kernels import Features
-from graphattn.core.backends.numba.job import (
-    NOWHERE,
-    Scratch,
-    allocate,
-    in_vectors,
-    ints_at,
-    strided,
-    whole_vectors,
-)
+from graphattn.core.backends.numba.edge_kernels import LEAKY, TERMS, Job
+from graphattn.core.backends.numba.edge_steps import Features
+from graphattn.core.backends.numba.gathered import GROUPS
+from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
 from graphattn.core.backends.numba.launch import Kernel, launch, task_count
-from graphattn.core.backends.numba.operands import Tensors
+from graphattn.core.backends.numba.operands import summed
 from graphattn.core.backends.numba.pool import new_floats
-from graphattn.core.backends.numba.simd import WIDTH
+from graphattn.core.backends.numba.simd import LINE, WIDTH
 
-ZERO = torch.zeros(1, 1, 1, dtype=torch.float32, device="cpu")
-ONE = ZERO + 1
-
-_TENSORS = [name for name, kind in kernels.Job.__annotations__.items() if kind is Features]
-_PACKED_FROM = 8
-"""From so many edges a sensor, it pays to copy each head's keys and values next to each other."""
-_CACHED_FLOATS = 2**18
-_EDGES_AHEAD = 128
-_WIDEST_FETCHED = 32
-"""The processor streams wider rows faster by itself."""
+_ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0)
+_TENSORS = [name for name, kind in Job.__annotations__.items() if kind is Features]
+_OF_SCORES = frozenset(["q", "k", "vector", "edge_terms", "to_keys"])
+_CACHED_FLOATS = 2**22
+_EDGES_AHEAD = 32
+_FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
-"""Each part of a sample and head costs the backward pass one more gradient of its sensors."""
+"""Each part costs the backward pass one more gradient of the sensors."""
+_DENSE = 16
+"""From so many edges a sensor, those gradients cost less than a second walk for other heads."""
 
 
 class Inputs(NamedTuple):
+    """Tensors are `(batch, heads, nodes or edges, …)`, and may have fewer samples and heads."""
+
     q: Tensor | None
     k: Tensor | None
+    """None beside a `q` if the keys are the values."""
     v: Tensor | None
     """None for the scores themselves."""
-    terms: list[Tensor]
-    scale: float
-    softmax: bool
-    self_loops: bool
-    keys: list[Tensor]
-    threshold: int
-    rate: float
+    vector: Tensor | None
+    values: Tensor | None
+    """Each edge's weight, or what is added to its score."""
+    edge_terms: Tensor | None
+    features: Tensor | None
+    to_keys: Tensor | None
+    """`Wᵀ`, as `(1, heads, edge_dim, dim)`."""
+    to_values: Tensor | None
+    exists: Tensor | None
+    """0 for an edge that a sample and head lack."""
     update_mask: Tensor | None
     sensor_mask: Tensor | None
-    batch: int
-    heads: int
-
+    update_keys: Tensor | None
+    sensor_keys: Tensor | None
     starts: Tensor
     """Where each update node's edges start in `sensors`, and where the last node's end."""
     sensors: Tensor
-    values: Tensor | None
-    """Each edge's weight, or what is added to its score."""
-    exists: Tensor | None
-    """0 for an edge that a sample and head lack."""
+    batch: int
+    heads: int
+    score: int
+    scale: float
+    slope: float
+    softmax: bool
+    self_loops: bool
+    threshold: int
+    rate: float
 
 
-def forward(inputs: Inputs) -> list[Tensor]:
-    tensors = _Tensors(inputs)
-    out = tensors.new_on_edges() if inputs.v is None else tensors.new_for_updates(tensors.v)
-    tensors.launch(kernels.forward, out=out)
-    return [out if inputs.v is None else tensors.output(out)]
+def forward(x: Inputs) -> list[Tensor]:
+    walk = _Walk(x, backward=False)
+    if x.v is None:
+        out = walk.new_on_edges()
+    else:
+        out = walk.new_rows(x.batch, walk.updates, walk.tensors["v"].shape[3])
+    walk.launch(kernels.forward, out=out)
+    return [out if x.v is None else _as_features(out, x.v.shape[3])]
 
 
 def backward(
-    inputs: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
+    x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
-    tensors = _Tensors(inputs._replace(values=d_out) if inputs.v is None else inputs)
-    q, k = (None, None) if {"q", "k", "terms"}.isdisjoint(wanted) else (tensors.q, tensors.k)
-    v = tensors.v if "v" in wanted else None
-    if q is not None and tensors.score == ADDITIVE:
-        dq = new_floats(*q.shape)  # in which two heads' numbers share no cache line
-        (dk,), (dv,) = tensors.new_sums(k), tensors.new_sums(v)
-    else:
-        dq, (dk, dv) = tensors.new_for_updates(q), tensors.new_sums(k, v)
-    d_values = tensors.new_on_edges() if "values" in wanted else None
-    out = None if inputs.v is None else in_vectors(d_out)
-    tensors.launch(kernels.backward, out=out, d_values=d_values, dq=dq, dk=dk, dv=dv)
-    dk, dv = (None if x is None else _of_all_parts(x, inputs.batch) for x in (dk, dv))
-    return tensors.gradients(wanted, q=dq, k=dk, v=dv, values=d_values)
+    walk = _Walk(x, backward=True)
+    names = set(wanted)
+    of_keys = ("features" in names and x.to_keys is not None) or ("v" in names and x.k is None)
+    if x.q is not None and (of_keys or names & _OF_SCORES):
+        names |= {"q", "v" if x.k is None else "k"} | ({"vector"} if x.score == LEAKY else set())
+    sums = {f"d_{name}": walk.new_gradient(name) for name in names}
+    if x.k is None and "q" in names:
+        sums["d_k"] = sums["d_v"]
+    walk.launch(kernels.backward, out=d_out if x.v is None else in_vectors(d_out), **sums)
+    return {name: _fitted(sums[f"d_{name}"], name, x) for name in wanted}
+
+
+def new_results(x: Inputs) -> list[Tensor]:
+    if x.v is None:
+        return [x.starts.new_empty(x.batch, x.heads, x.sensors.size(0), dtype=torch.float32)]
+    shape = x.batch, x.heads, x.starts.size(0) - 1, x.v.shape[3]
+    return [fused.new_features(x.v[:1, :1, :1].expand(shape))]
 
 
 def features(x: Tensor | None, heads: int) -> Features:
-    """Rows `(batch, heads, nodes, dim)`, or one number a node or edge, which may serve for all."""
+    """Rows `(batch, heads, nodes, dim)`, or one number a node or edge."""
     if x is None:
-        return Features(NOWHERE, 0)
-    at = strided(x, heads)
-    return Features(at if x.shape[2] > 1 else at._replace(node=0), x.shape[3] if x.ndim > 3 else 1)
+        return _ABSENT
+    size, stride = x.shape, x.stride()
+    return Features(
+        FloatsAt(x.data_ptr()),
+        stride[0] if size[0] > 1 else 0,
+        stride[1] if size[1] > 1 else 0,
+        stride[2],
+        heads // size[1] if size[1] > 1 else 1,
+        size[3] if len(size) > 3 else 1,
+    )
 
 
-def as_numbers(mask: Tensor | None) -> Tensor:
-    return ONE if mask is None else mask[:, None].float()
+def as_numbers(mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask[:, None].float()
 
 
 def room(
-    tasks: int, starts: Tensor, **others: tuple[int, int]
-) -> tuple[Tensor, dict[str, Scratch]]:
-    """Scratch memory for the edges of any one node."""
-    longest = whole_vectors(int(starts.diff().max())) + WIDTH
-    lists = dict.fromkeys(("heard_sensors", "heard_edges"), (longest, 0))
-    return allocate(tasks, numbers=(4, longest), **lists, **others)
+    tasks: int, starts: Tensor, heads: int, least: int, **others: tuple[int, int]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Scratch memory for the edges of any one node, with lists of at `least` that length."""
+    rows = starts.numpy()
+    longest = whole_vectors(max(int((rows[1:] - rows[:-1]).max()), least)) + WIDTH
+    numbers = kernels.NUMBER_ROWS, longest * heads
+    return allocate(tasks, lists=(3 * longest, 0), numbers=numbers, **others)
 
 
-class _Tensors(Tensors):
-    def __init__(self, inputs: Inputs) -> None:
-        heard = inputs.k if inputs.v is None else inputs.v
-        assert heard is not None
-        super().__init__(inputs, len(inputs.starts) - 1, heard.shape[2])
-        self.tasks, self.parts = _division(self.batch * self.heads)
-        packing = len(inputs.sensors) >= _PACKED_FROM * self.sensors
-        if inputs.terms:
-            self.k, (self.v,) = inputs.terms[1].contiguous()[..., None], _rows(packing, self.v)
-        else:
-            (self.q,), (self.k, self.v) = _rows(False, self.q), _rows(packing, self.k, self.v)
+class _Walk:
+    """The tensors as the kernels read them, and how the work is shared."""
+
+    def __init__(self, x: Inputs, backward: bool) -> None:
+        self.x, self.updates, self.edges = x, x.starts.shape[0] - 1, x.sensors.shape[0]
+        self.tensors = tensors = _tensors(x)
+        heard = [tensors[name] for name in ("k", "v") if name in tensors]
+        self.sensors, self.width = heard[0].shape[2], x.heads * sum(t.shape[3] for t in heard)
+        work = x.batch * (self.edges + self.updates) * self.width
+        threads = task_count(work // _FLOATS_OF_A_TASK)
+
+        shares = [x.heads // t.shape[1] for t in tensors.values() if 1 < t.shape[1] < x.heads]
+        self.group = math.gcd(GROUPS[-1] if x.exists is None else 1, x.heads, *shares)
+        if backward and self.edges < _DENSE * self.sensors:
+            while self.group > 1 and x.batch * x.heads // self.group < threads:
+                self.group //= 2
+        runs = x.batch * x.heads // self.group
+        self.parts = _parts(runs, threads) if backward else threads // math.gcd(runs, threads)
+        self.tasks = min(threads, runs * self.parts)
 
     def new_on_edges(self) -> Tensor:
-        return new_floats(self.batch, self.heads, len(self.inputs.sensors)).zero_()
+        return new_floats(self.x.batch, self.x.heads, self.edges).zero_()
 
-    def new_sums(self, *likes: Tensor | None) -> list[Tensor | None]:
-        """Zeroed gradients of sensors' rows, side by side, for each part and each head."""
-        widths = [0 if like is None else like.shape[3] for like in likes]
-        joined = new_floats(self.parts * self.batch, self.heads, self.sensors, sum(widths)).zero_()
-        return [own if own.shape[3] else None for own in joined.split(widths, 3)]
+    def new_rows(self, samples: int, nodes: int, dim: int) -> Tensor:
+        """With the heads of a node side by side, unless two tasks would then share cache lines."""
+        heads = self.x.heads
+        if self.group < heads and self.group * dim < LINE:
+            return new_floats(samples, heads, nodes, dim)
+        return new_floats(samples, nodes, heads, dim).transpose(1, 2)
 
-    def launch(self, kernel: Kernel, **results: Tensor | None) -> None:
-        x = self.inputs
-        plain = all(own is None for own in (x.values, x.exists, x.update_mask, x.sensor_mask))
-        tensors = results | {
-            "real_updates": as_numbers(x.update_mask),
-            "real_sensors": as_numbers(x.sensor_mask),
-            "kept": ONE if x.exists is None else x.exists,
-            "values": (ONE if self.q is None else ZERO) if x.values is None else x.values,
-            "q": self.q,
-            "k": self.k,
-            "v": self.v,
-        }
-        rows: dict[str, Any] = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
-        _memory, scratch = room(self.tasks, x.starts)
-        rows.update(scratch)
-        uncached = self.sensors * (self.key_dim + self.value_dim) > _CACHED_FLOATS
-        narrow = max(self.key_dim, self.value_dim) <= _WIDEST_FETCHED
-        job = kernels.Job(
+    def new_gradient(self, name: str) -> Tensor:
+        x = self.x
+        if name in ("values", "edge_terms"):
+            return self.new_on_edges()
+        rows, dim = self.tensors[name].shape[2:]
+        if name == "features":
+            return new_floats(x.batch, x.heads // self.group, rows, dim).zero_()
+        if name == "q":
+            return self.new_rows(x.batch, rows, dim)
+        return self.new_rows(self.parts * x.batch, rows, dim).zero_()
+
+    def launch(self, kernel: Kernel, **results: Tensor) -> None:
+        x, tensors = self.x, self.tensors | results
+        rows = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
+        count = 0 if x.features is None else x.features.shape[3]
+        widest = max(WIDTH * rows["k"].dim, rows["v"].dim, rows["features"].dim)
+        _memory, scratch = room(
+            self.tasks, x.starts, self.group, count, rows=(3, self.group * widest)
+        )
+        job = Job(
             tasks=self.tasks,
-            batch=self.batch,
-            heads=self.heads,
+            batch=x.batch,
+            groups=x.heads // self.group,
+            heads=self.group,
             parts=self.parts,
             updates=self.updates,
             starts=ints_at(x.starts),
             sensors=ints_at(x.sensors),
-            sifts=int(not (plain and x.self_loops and x.v is not None)),
             self_loops=int(x.self_loops),
-            edges_ahead=_EDGES_AHEAD if uncached and narrow else 0,
-            score=self.score,
+            edges_ahead=_EDGES_AHEAD if self.sensors * self.width > _CACHED_FLOATS else 0,
+            score=x.score,
             scale=x.scale,
+            slope=x.slope,
             softmax=int(x.softmax),
-            dropout=self.dropout(),
+            threshold=x.threshold,
+            gain=1 / (1 - x.rate),
+            feature_count=count,
+            **scratch,
             **rows,
         )
         launch(kernel, job)
 
 
-def _division(planes: int) -> tuple[int, int]:
-    """How many tasks share so many samples × heads, and into how many parts they cut each."""
-    threads = task_count(planes * _MOST_PARTS)
+def _tensors(x: Inputs) -> dict[str, Tensor]:
+    """Those of the job's tensors that the inputs give. Rows are padded to whole vectors."""
+    found = {
+        "values": x.values,
+        "edge_terms": x.edge_terms,
+        "kept": x.exists,
+        "real_updates": as_numbers(x.update_mask),
+        "real_sensors": as_numbers(x.sensor_mask),
+        "update_keys": x.update_keys,
+        "sensor_keys": None if x.sensor_keys is None else x.sensor_keys[None, None],
+    }
+    for name in ("q", "k", "v", "vector", "features"):
+        rows = getattr(x, name)
+        ready = rows is None or (x.score == TERMS and name in ("q", "k"))
+        found[name] = rows if ready else in_vectors(rows)
+    for name in ("to_keys", "to_values"):
+        if (matrix := getattr(x, name)) is not None:
+            found[name] = in_vectors(matrix.transpose(1, 2)).contiguous().transpose(1, 2)
+    if x.q is not None and x.k is None:
+        found["k"] = found["v"]
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
 
+
+@functools.cache
+def _parts(runs: int, threads: int) -> int:
     def duration(parts: int) -> float:
-        return math.ceil(planes * parts / threads) / parts * (1 + parts / 20)
+        return math.ceil(runs * parts / threads) / parts * (1 + parts / 20)
 
-    parts = min(range(1, _MOST_PARTS + 1), key=duration)
-    return task_count(planes * parts), parts
-
-
-def _rows(packing: bool, *tensors: Tensor | None) -> list[Tensor | None]:
-    """In whole vectors. Packed, a node's rows lie together and other heads' are out of the way."""
-    own = [in_vectors(x) for x in tensors if x is not None]
-    widths = [x.shape[3] for x in own]
-    if packing and own[0].stride(2) != sum(widths) and own[0].shape[:3] == own[-1].shape[:3]:
-        copies = new_floats(*own[0].shape[:3], sum(widths)).split(widths, 3)
-        own = [copy.copy_(x) for copy, x in zip(copies, own, strict=True)]
-    return [None if x is None else own.pop(0) for x in tensors]
+    return min(range(1, _MOST_PARTS + 1), key=duration)
 
 
-def _of_all_parts(sums: Tensor, batch: int) -> Tensor:
-    first, *others = torch.split(sums, batch)
-    for other in others:
-        first += other
-    return first
+def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:
+    """The kernel's gradient, which has every part, sample, head and lane, as that of an input."""
+    given = getattr(x, name)
+    if gradient.shape[0] > x.batch:
+        gradient, *others = gradient.split(x.batch)
+        for other in others:
+            gradient += other
+    gradient = summed(gradient, given)
+    if name in FEATURES:
+        return _as_features(gradient, given.shape[3])
+    return gradient[..., : given.shape[-1]].contiguous()
+
+
+def _as_features(rows: Tensor, dim: int) -> Tensor:
+    if rows.shape[3] == dim and rows.transpose(1, 2).is_contiguous():
+        return rows.detach()  # a view could not be changed in place
+    return fused.new_features(rows[..., :dim]).copy_(rows[..., :dim])

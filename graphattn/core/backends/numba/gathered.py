@@ -1,16 +1,16 @@
 """Arithmetic on the rows of a tensor that a list of nodes names, with no copy of those rows.
 
-Row `n` starts at `rows + n·stride` and holds `dim` floats, a whole number of vectors. Lists are
-read a vector's length at a time, so they must name real nodes up to a multiple of `WIDTH`.
+Each routine takes up to four heads at once, so that an edge is walked once for all of them. Numbers
+on the list have the heads side by side: that of place `i` and head `h` is at `i·heads + h`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from llvmlite import ir
 from numba import types
 
+from graphattn.core.backends.numba.job import FloatsAt, IntsAt, numba_type
 from graphattn.core.backends.numba.private import cgutils
 from graphattn.core.backends.numba.simd import (
     FLOATS,
@@ -26,21 +26,150 @@ from graphattn.core.backends.numba.simd import (
     emit_totals,
     emit_zeroed_sums,
     instruction,
+    step,
 )
 
-RUN = 4
-"""How many rows `add_mixed` and `add_spread` take at once. It divides every vector width."""
-
-_INDEX, _NODES = types.int64, types.CPointer(types.int64)
-
-
-def _at(b: Any, pointer: Any, first: Any, count: int) -> list[Any]:
-    """`pointer[first : first + count]`."""
-    return [b.load(b.gep(pointer, [b.add(first, first.type(i))])) for i in range(count)]
+GROUPS = (1, 2, 4)
+"""How many heads can go together. Each has its own code, and divides every vector width."""
+_HELD = 8
+"""So many vectors stay in registers during a walk."""
 
 
-def _named(b: Any, rows: Any, stride: Any, nodes: list[Any]) -> list[Any]:
-    return [b.gep(rows, [b.mul(node, stride)]) for node in nodes]
+class Rows(NamedTuple):
+    """`dim` floats for each node and head: whole vectors, or one number. With 0 there are none."""
+
+    start: FloatsAt
+    stride: int
+    head: int
+    dim: int
+
+
+class Listed(NamedTuple):
+    nodes: IntsAt
+    length: int
+    heads: int
+
+
+_ROWS, _LISTED, _FLOAT = numba_type(Rows), numba_type(Listed), types.float32
+
+
+def _routine(*kinds: Any) -> Callable[[Callable[..., None]], Any]:
+    """An `instruction` as a function of its own, since it is too long to paste into each caller."""
+
+    def define(emit: Callable[..., None]) -> Any:
+        emitted = instruction(types.none, *kinds)(emit)
+
+        def routine(*args: Any) -> None:
+            emitted(*args)
+
+        return step(routine)
+
+    return define
+
+
+def _fields(b: Any, kind: Any, *values: Any) -> list[Any]:
+    return [kind(*(b.extract_value(x, i) for i in range(len(kind._fields)))) for x in values]
+
+
+def _head(b: Any, rows: Any, head: int, node: Any = None) -> Any:
+    """A pointer to that head of a node's row, or of the first row."""
+    row = rows.start if node is None else b.gep(rows.start, [b.mul(node, rows.stride)])
+    return b.gep(row, [b.mul(rows.head, rows.head.type(head))])
+
+
+def _node(b: Any, listed: Any, place: Any) -> Any:
+    return b.load(b.gep(listed.nodes, [place]))
+
+
+def _each_group(b: Any, listed: Any) -> Iterator[int]:
+    """The loop's body is emitted for each number of heads, and runs for that of the list."""
+    for heads in GROUPS:
+        with b.if_then(b.icmp_signed("==", listed.heads, listed.heads.type(heads))):
+            yield heads
+
+
+def _each_block(b: Any, listed: Any, dim: Any) -> Iterator[list[tuple[int, Any]]]:
+    """A loop over a row in the largest blocks that fit. It gives each vector's head and column."""
+    for heads in _each_group(b, listed):
+        first, span = dim.type(0), _HELD // heads * WIDTH
+        while span >= WIDTH:
+            stop = b.and_(dim, dim.type(-span))
+            with cgutils.for_range_slice(b, first, stop, dim.type(span)) as (column, _):
+                columns = [b.add(column, dim.type(offset)) for offset in range(0, span, WIDTH)]
+                yield [(head, own) for head in range(heads) for own in columns]
+            first, span = stop, span // 2
+
+
+@contextmanager
+def _each_place(b: Any, listed: Any) -> Iterator[tuple[Any, Any]]:
+    with cgutils.for_range(b, listed.length) as loop:
+        yield loop.index, _node(b, listed, loop.index)
+
+
+def _weights(b: Any, weights: Any, place: Any, block: list[tuple[int, Any]]) -> list[Any]:
+    """The weight for each vector of a block."""
+    heads = range(block[-1][0] + 1)
+    each = [emit_splat(b, b.load(_head(b, weights, head, place))) for head in heads]
+    return [each[head] for head, _ in block]
+
+
+def _loaded(b: Any, rows: Any, block: list[tuple[int, Any]], node: Any = None) -> list[Any]:
+    return [emit_load(b, _head(b, rows, head, node), column) for head, column in block]
+
+
+def _add(b: Any, pointer: Any, column: Any, value: Any) -> None:
+    emit_store(b, pointer, column, b.fadd(emit_load(b, pointer, column), value))
+
+
+@_routine(_ROWS, _ROWS, _ROWS, _ROWS, _LISTED)
+def mix(b: Any, *args: Any) -> None:
+    """`out = onto + Σᵢ weights[i]·rows[nodes[i]]`."""
+    out, onto, weights, rows, listed = *_fields(b, Rows, *args[:4]), *_fields(b, Listed, args[4])
+    for block in _each_block(b, listed, rows.dim):
+        sums = [cgutils.alloca_once_value(b, first) for first in _loaded(b, onto, block)]
+        with _each_place(b, listed) as (place, node):
+            factors = _weights(b, weights, place, block)
+            for slot, factor, x in zip(sums, factors, _loaded(b, rows, block, node), strict=True):
+                b.store(emit_fma(b, factor, x, b.load(slot)), slot)
+        for (head, column), slot in zip(block, sums, strict=True):
+            emit_store(b, _head(b, out, head), column, b.load(slot))
+
+
+@_routine(_ROWS, _ROWS, _ROWS, _LISTED)
+def spread(b: Any, *args: Any) -> None:
+    """`rows[nodes[i]] += weights[i]·x`."""
+    rows, weights, x, listed = *_fields(b, Rows, *args[:3]), *_fields(b, Listed, args[3])
+    for block in _each_block(b, listed, rows.dim):
+        held = _loaded(b, x, block)
+        with _each_place(b, listed) as (place, node):
+            factors = _weights(b, weights, place, block)
+            for (head, column), factor, own in zip(block, factors, held, strict=True):
+                row = _head(b, rows, head, node)
+                emit_store(b, row, column, emit_fma(b, factor, own, emit_load(b, row, column)))
+
+
+def _lanes(b: Any, listed: Any, first: Any, heads: int) -> list[tuple[Any, int]]:
+    """The node and the head of each lane of the numbers from `first` on. The last node repeats."""
+    place, last = b.udiv(first, first.type(heads)), b.sub(listed.length, first.type(1))
+    places = [b.add(place, place.type(i)) for i in range(WIDTH // heads)]
+    nodes = [_node(b, listed, b.select(b.icmp_signed("<", i, last), i, last)) for i in places]
+    return [(node, head) for node in nodes for head in range(heads)]
+
+
+def _add_sums(
+    b: Any, numbers: Any, x: Any, rows: Any, listed: Any, scale: Any, term: Callable[..., Any]
+) -> None:
+    """Add to each number `scale·Σ left·right`, where `term` gives the factors for a vector."""
+    count, width = b.mul(listed.length, listed.heads), listed.length.type(WIDTH)
+    for heads in _each_group(b, listed):
+        with cgutils.for_range_slice(b, width.type(0), count, width) as (first, _):
+            lanes, sums = _lanes(b, listed, first, heads), emit_zeroed_sums(b, WIDTH)
+            with _each_vector(b, rows.dim) as column:
+                own = _loaded(b, x, [(head, column) for head in range(heads)])
+                for (node, head), slot in zip(lanes, sums, strict=True):
+                    heard = emit_load(b, _head(b, rows, head, node), column)
+                    b.store(emit_fma(b, *term(own[head], heard, head, column), b.load(slot)), slot)
+            _add(b, numbers, first, b.fmul(scale, emit_totals(b, [b.load(s) for s in sums])))
 
 
 @contextmanager
@@ -58,65 +187,91 @@ def _each_vector(b: Any, dim: Any) -> Iterator[Any]:
     b.position_at_end(after)
 
 
-@instruction(types.none, _NODES, _INDEX, _NODES, _INDEX, _INDEX)
-def copy_nodes(b: Any, out: Any, place: Any, nodes: Any, first: Any, stop: Any) -> None:
-    """Copy `WIDTH` entries of a list, repeating the first in place of those from `stop` on."""
-    entries = ir.VectorType(first.type, WIDTH)
-
-    def repeated(value: Any) -> Any:
-        one = b.insert_element(entries(None), value, INT(0))
-        return emit_shuffle(b, one, one, [0] * WIDTH)
-
-    source, target = b.gep(nodes, [first]), b.bitcast(b.gep(out, [place]), entries.as_pointer())
-    inside = b.icmp_signed("<", entries(list(range(WIDTH))), repeated(b.sub(stop, first)))
-    operands = [b.bitcast(source, target.type), INT(8), inside, repeated(b.load(source))]
-    signature = ir.FunctionType(entries, [operand.type for operand in operands])
-    name = f"llvm.masked.load.v{WIDTH}i64.p0"
-    b.store(b.call(cgutils.get_or_insert_function(b.module, signature, name), operands), target, 8)
+@_routine(FLOATS, _FLOAT, _ROWS, _ROWS, _LISTED)
+def add_dots(b: Any, numbers: Any, scale: Any, *args: Any) -> None:
+    """`numbers[i] += scale·x·rows[nodes[i]]`."""
+    x, rows, listed = *_fields(b, Rows, *args[:2]), *_fields(b, Listed, args[2])
+    _add_sums(b, numbers, x, rows, listed, emit_splat(b, scale), lambda *factors: factors[:2])
 
 
-@instruction(VECTOR, FLOATS, _NODES, _INDEX)
-def gather(b: Any, numbers: Any, nodes: Any, first: Any) -> Any:
-    """In each lane `i`, `numbers[nodes[first + i]]`."""
-    vector = LANES(None)
-    for lane, node in enumerate(_at(b, nodes, first, WIDTH)):
-        vector = b.insert_element(vector, b.load(b.gep(numbers, [node])), INT(lane))
-    return vector
+def _leaky(b: Any, x: Any, rising: Any, falling: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, LANES(None)), rising, falling)
 
 
-@instruction(VECTOR, FLOATS, FLOATS, _INDEX, _INDEX, _NODES, _INDEX)
-def dots(b: Any, x: Any, rows: Any, stride: Any, dim: Any, nodes: Any, first: Any) -> Any:
-    """In each lane `i`, the dot product of `x` and the row `nodes[first + i]`."""
-    named, sums = _named(b, rows, stride, _at(b, nodes, first, WIDTH)), emit_zeroed_sums(b, WIDTH)
-    with _each_vector(b, dim) as column:
-        left = emit_load(b, x, column)
-        for row, slot in zip(named, sums, strict=True):
-            b.store(emit_fma(b, left, emit_load(b, row, column), b.load(slot)), slot)
-    return emit_totals(b, [b.load(slot) for slot in sums])
+@_routine(FLOATS, _FLOAT, _ROWS, _ROWS, _ROWS, _LISTED)
+def add_leaky_dots(b: Any, numbers: Any, slope: Any, *args: Any) -> None:
+    """`numbers[i] += vector·LeakyReLU(x + rows[nodes[i]])`."""
+    vector, x, rows, listed = *_fields(b, Rows, *args[:3]), *_fields(b, Listed, args[3])
+    slopes = emit_splat(b, slope)
+
+    def term(own: Any, heard: Any, head: int, column: Any) -> tuple[Any, Any]:
+        both = b.fadd(own, heard)
+        weight = emit_load(b, _head(b, vector, head), column)
+        return weight, _leaky(b, both, both, b.fmul(both, slopes))
+
+    _add_sums(b, numbers, x, rows, listed, emit_splat(b, slope.type(1)), term)
 
 
-@instruction(types.none, FLOATS, FLOATS, FLOATS, _INDEX, _INDEX, _NODES, _INDEX)
-def add_mixed(
-    b: Any, x: Any, weights: Any, rows: Any, stride: Any, dim: Any, nodes: Any, first: Any
-) -> None:
-    """`x += Σ weights[i]·row(nodes[i])`, over `RUN` places `i` from `first`."""
-    named = _named(b, rows, stride, _at(b, nodes, first, RUN))
-    factors = [emit_splat(b, weight) for weight in _at(b, weights, first, RUN)]
-    with _each_vector(b, dim) as column:
-        part = b.fmul(factors[0], emit_load(b, named[0], column))
-        for factor, row in zip(factors[1:], named[1:], strict=True):
-            part = emit_fma(b, factor, emit_load(b, row, column), part)
-        emit_store(b, x, column, b.fadd(emit_load(b, x, column), part))
+@_routine(_FLOAT, *[_ROWS] * 7, _LISTED)
+def add_leaky_dots_backward(b: Any, slope: Any, *args: Any) -> None:
+    """Add to the gradients of `vector`, `x` and `rows`."""
+    d_vector, d_x, d_rows, d_numbers, vector, x, rows = _fields(b, Rows, *args[:7])
+    (listed,), slopes = _fields(b, Listed, args[7]), emit_splat(b, slope)
+    for block in _each_block(b, listed, rows.dim):
+        weights, own = _loaded(b, vector, block), _loaded(b, x, block)
+        vector_sums, x_sums = emit_zeroed_sums(b, len(block)), emit_zeroed_sums(b, len(block))
+        with _each_place(b, listed) as (place, node):
+            factors = _weights(b, d_numbers, place, block)
+            for i, (head, column) in enumerate(block):
+                both = b.fadd(own[i], emit_load(b, _head(b, rows, head, node), column))
+                factor = _leaky(b, both, factors[i], b.fmul(factors[i], slopes))
+                d_both = b.fmul(factor, weights[i])
+                b.store(emit_fma(b, factor, both, b.load(vector_sums[i])), vector_sums[i])
+                b.store(b.fadd(b.load(x_sums[i]), d_both), x_sums[i])
+                _add(b, _head(b, d_rows, head, node), column, d_both)
+        for i, (head, column) in enumerate(block):
+            _add(b, _head(b, d_vector, head), column, b.load(vector_sums[i]))
+            _add(b, _head(b, d_x, head), column, b.load(x_sums[i]))
 
 
-@instruction(types.none, FLOATS, FLOATS, FLOATS, _INDEX, _INDEX, _NODES, _INDEX)
-def add_spread(
-    b: Any, x: Any, weights: Any, rows: Any, stride: Any, dim: Any, nodes: Any, first: Any
-) -> None:
-    """`row(nodes[i]) += weights[i]·x`, for `RUN` places `i` from `first`."""
-    named = _named(b, rows, stride, _at(b, nodes, first, RUN))
-    factors = [emit_splat(b, weight) for weight in _at(b, weights, first, RUN)]
-    with _each_vector(b, dim) as column:
-        source = emit_load(b, x, column)
-        for factor, row in zip(factors, named, strict=True):
-            emit_store(b, row, column, emit_fma(b, factor, source, emit_load(b, row, column)))
+@instruction(VECTOR, _ROWS, _LISTED, types.int64)
+def gather(b: Any, table: Any, nodes: Any, first: Any) -> Any:
+    """The numbers of the listed nodes, as the vector that starts at the number `first`."""
+    (rows,), (listed,) = _fields(b, Rows, table), _fields(b, Listed, nodes)
+    (result,) = emit_zeroed_sums(b, 1)
+    for heads in _each_group(b, listed):
+        vector = LANES(None)
+        for lane, (node, head) in enumerate(_lanes(b, listed, first, heads)):
+            vector = b.insert_element(vector, b.load(_head(b, rows, head, node)), INT(lane))
+        b.store(vector, result)
+    return b.load(result)
+
+
+@_routine(_ROWS, FLOATS, _LISTED)
+def scatter(b: Any, table: Any, numbers: Any, nodes: Any) -> None:
+    """`rows[nodes[i]] += numbers[i]`."""
+    (rows,), (listed,) = _fields(b, Rows, table), _fields(b, Listed, nodes)
+    for heads in _each_group(b, listed):
+        with _each_place(b, listed) as (place, node):
+            own = b.gep(numbers, [b.mul(place, place.type(heads))])
+            for head in range(heads):
+                target = _head(b, rows, head, node)
+                b.store(b.fadd(b.load(target), b.load(b.gep(own, [INT(head)]))), target)
+
+
+def _for_each_head(combine: Callable[..., Any]) -> Any:
+    """The instruction that gives each lane the combination of all the lanes of its head."""
+
+    @instruction(VECTOR, VECTOR, types.int64)
+    def across(b: Any, x: Any, heads: Any) -> Any:
+        for span in (2**power for power in range(WIDTH.bit_length() - 1)):
+            joined = combine(b, x, emit_shuffle(b, x, x, [lane ^ span for lane in range(WIDTH)]))
+            apart = b.icmp_signed(">", heads, heads.type(span))
+            x = joined if span >= GROUPS[-1] else b.select(apart, x, joined)
+        return x
+
+    return across
+
+
+head_totals = _for_each_head(lambda b, x, y: b.fadd(x, y))
+head_peaks = _for_each_head(lambda b, x, y: b.select(b.fcmp_ordered(">", y, x), y, x))

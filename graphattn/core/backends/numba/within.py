@@ -11,7 +11,7 @@ from graphattn.core.backends.call import Call, Given
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import edge_paths, edges
 from graphattn.core.backends.numba import within_kernels as kernels
-from graphattn.core.backends.numba.job import floats_at, ints_at
+from graphattn.core.backends.numba.job import ints_at
 from graphattn.core.backends.numba.launch import Kernel as Pass
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_floats
@@ -56,7 +56,8 @@ def _launch(
 ) -> None:
     batch, heads, count = x.scores.shape
     tasks, backwards = task_count(batch * heads), d_scores is not None
-    _memory, scratch = edges.room(tasks, x.starts, d_marks=(1, count + WIDTH if backwards else 0))
+    d_marks = 1, count + WIDTH if backwards else 0
+    _memory, scratch = edges.room(tasks, x.starts, 1, 0, d_marks=d_marks)
     real_updates, real_sensors = map(edges.as_numbers, (x.update_mask, x.sensor_mask))
     job = kernels.Job(
         tasks=tasks,
@@ -71,7 +72,6 @@ def _launch(
         leaders=x.leaders,
         self_loops=int(x.self_loops),
         binary=int(x.binary),
-        one=floats_at(edges.ONE),
         real_updates=edges.features(real_updates, heads),
         real_sensors=edges.features(real_sensors, heads),
         scores=edges.features(x.scores, heads),

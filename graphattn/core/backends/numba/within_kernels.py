@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphattn.core.backends.numba.edge_kernels import Features, rows_of
 from graphattn.core.backends.numba.edge_steps import (
+    Features,
     Heard,
-    Rows,
     Sieve,
-    clear,
+    fill,
     listen,
+    lists_of,
     normalise,
     normalise_backward,
-    row,
+    read,
+    rows_from,
+    rows_of,
     write,
 )
-from graphattn.core.backends.numba.job import FloatsAt, IntsAt, Scratch, ints_of, matrix_of
+from graphattn.core.backends.numba.job import IntsAt, Scratch, matrix_of
 from graphattn.core.backends.numba.simd import (
     WIDTH,
     Floats,
@@ -51,7 +53,6 @@ class Job(NamedTuple):
     leaders: int
     self_loops: int
     binary: int
-    one: FloatsAt
     real_updates: Features
     real_sensors: Features
     scores: Features
@@ -61,8 +62,7 @@ class Job(NamedTuple):
     """In the backward pass, their gradient."""
     d_scores: Features
     numbers: Scratch
-    heard_sensors: Scratch
-    heard_edges: Scratch
+    lists: Scratch
     d_marks: Scratch
 
 
@@ -70,20 +70,20 @@ def forward(jobs: Any, task: int) -> None:
     job = jobs[0]
     numbers = matrix_of(job.numbers, task)
     scores, alpha, own_marks = numbers[0], numbers[1], numbers[2]
-    room = Heard(ints_of(job.heard_sensors, task), ints_of(job.heard_edges, task), 0)
+    room = lists_of(job.lists, task, 1)
     for item in range(job.planes * task // job.tasks, job.planes * (task + 1) // job.tasks):
         sample, head = item // job.heads, item % job.heads
         marks, weights = rows_of(job.marks, sample, head), rows_of(job.weights, sample, head)
-        inputs = _inputs(job, sample, head)
+        all_scores, sieve = rows_of(job.scores, sample, head), _sieve(job, sample)
         for node in range(job.updates):
-            heard = _listen(scores, room, job, inputs, node)
+            heard = listen(room, job.starts, job.sensors, node, sieve)
+            read(scores, all_scores, heard)
             if job.binary:
-                for i in range(0, heard.length, WIDTH):
-                    store(own_marks, i, splat(1))
+                fill(own_marks, heard.numbers, 1.0)
             else:
-                normalise(alpha, scores, heard.length)
-                for i in range(0, heard.length, WIDTH):
-                    store(own_marks, i, load(alpha, i) * heard.length + FAINTEST)
+                normalise(alpha, scores, heard.numbers, room.heads)
+                for i in range(0, heard.numbers, WIDTH):
+                    store(own_marks, i, load(alpha, i) * heard.numbers + FAINTEST)
             if node >= job.leaders:
                 _keep_picks(own_marks, scores, heard, job, node if job.self_loops else -1)
             write(marks, own_marks, heard)
@@ -95,56 +95,44 @@ def forward(jobs: Any, task: int) -> None:
 def backward(jobs: Any, task: int) -> None:
     job = jobs[0]
     numbers, d_marks = matrix_of(job.numbers, task), matrix_of(job.d_marks, task)[0]
-    scores, alpha, d_alpha, d_own_scores = numbers[0], numbers[1], numbers[2], numbers[3]
-    room = Heard(ints_of(job.heard_sensors, task), ints_of(job.heard_edges, task), 0)
+    scores, alpha, d_alpha = numbers[0], numbers[1], numbers[2]
+    room = lists_of(job.lists, task, 1)
     for item in range(job.planes * task // job.tasks, job.planes * (task + 1) // job.tasks):
         sample, head = item // job.heads, item % job.heads
         marks = rows_of(job.marks, sample, head).start
         _larger_backward(
             d_marks, rows_of(job.weights, sample, head).start, marks, job.sources, job.edges
         )
-        inputs, d_scores = _inputs(job, sample, head), rows_of(job.d_scores, sample, head)
+        all_scores, sieve = rows_of(job.scores, sample, head), _sieve(job, sample)
+        d_scores = rows_of(job.d_scores, sample, head)
         for node in range(job.updates):
-            heard = _listen(scores, room, job, inputs, node)
-            normalise(alpha, scores, heard.length)
-            clear(d_alpha, heard.length)
-            for i in range(heard.length):
-                edge = heard.edge[i]
-                d_alpha[i] = d_marks[edge] * np.float32(heard.length * (marks[edge] != 0))
-            normalise_backward(d_own_scores, d_alpha, alpha, heard.length)
-            write(d_scores, d_own_scores, heard)
+            heard = listen(room, job.starts, job.sensors, node, sieve)
+            read(scores, all_scores, heard)
+            normalise(alpha, scores, heard.numbers, room.heads)
+            fill(d_alpha, heard.numbers, 0.0)
+            for i in range(heard.numbers):
+                edge = heard.first + heard.edges.nodes[i]
+                d_alpha[i] = d_marks[edge] * np.float32(heard.numbers * (marks[edge] != 0))
+            normalise_backward(d_alpha, alpha, heard.numbers, room.heads)
+            write(d_scores, d_alpha, heard)
 
 
 @inlined
-def _inputs(job: Job, sample: int, head: int) -> tuple[Rows, Rows, Rows]:
-    return (
-        rows_of(job.scores, sample, head),
-        rows_of(job.real_updates, sample, head),
-        rows_of(job.real_sensors, sample, head),
-    )
-
-
-@inlined
-def _listen(
-    scores: Floats, room: Heard, job: Any, inputs: tuple[Rows, Rows, Rows], node: int
-) -> Heard:
-    all_scores, real_updates, real_sensors = inputs
-    first = job.starts[node]
-    stop = job.starts[node + 1] if row(real_updates, node)[0] else first
-    sieve = Sieve(real_sensors, Rows(job.one, 0, 1), -1, np.float32(math.nan))
-    return listen(scores, room, job.sensors, first, stop, all_scores, sieve)
+def _sieve(job: Job, sample: int) -> Sieve:
+    real = rows_of(job.real_updates, sample, 0), rows_of(job.real_sensors, sample, 0)
+    return Sieve(real[0], real[1], rows_from(job.scores.start, 0, 0, 0), np.int64(1))
 
 
 @inlined
 def _keep_picks(marks: Floats, scores: Floats, heard: Heard, job: Any, itself: int) -> None:
     """Zero the marks but those of the global tokens, of `itself` and of the best scores."""
     first = 0
-    while first < heard.length and heard.sensor[first] < job.leaders:
+    while first < heard.numbers and heard.sensors.nodes[first] < job.leaders:
         first += 1
-    threshold, ties = _cut(scores, first, heard.length, job.picks[heard.length - first])
-    for i in range(first, heard.length):
+    threshold, ties = _cut(scores, first, heard.numbers, job.picks[heard.numbers - first])
+    for i in range(first, heard.numbers):
         tied = scores[i] == threshold
-        picked = (scores[i] > threshold) | (tied & (ties > 0)) | (heard.sensor[i] == itself)
+        picked = (scores[i] > threshold) | (tied & (ties > 0)) | (heard.sensors.nodes[i] == itself)
         marks[i] *= np.float32(picked)
         ties -= tied
 
@@ -175,7 +163,7 @@ def _larger_backward(
     d_marks: Floats, d_weights: Floats, marks: Floats, sources: Any, edges: int
 ) -> None:
     """Two equal marks share the gradient."""
-    clear(d_marks, edges + 1)
+    fill(d_marks, edges + 1, 0.0)
     for edge in range(edges):
         first, second = sources[edge], sources[edges + edge]
         share = np.float32(0.5) * np.float32(

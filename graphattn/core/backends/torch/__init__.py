@@ -1,7 +1,7 @@
 """Plain torch operations: any device, any derivative, exportable."""
 
 from graphattn.core.backends.call import Call
-from graphattn.core.backends.table import Path, Table, per_sample, shared
+from graphattn.core.backends.table import Path, Table, edge_lists, per_sample, shared
 from graphattn.core.backends.torch import dense, edges, tiles, topk
 from graphattn.core.backends.torch.tiles import is_ordinary
 
@@ -9,7 +9,7 @@ __all__ = ["is_ordinary", "paths", "refusal"]
 
 _PATHS = {
     **shared("tiles", Path(tiles.run)),
-    **shared("edges", Path(edges.run)),
+    **edge_lists(Path(edges.run)),
     **per_sample("dense", Path(dense.run)),
     **per_sample("ranked", Path(topk.run)),
     ("ranked", "degrees", "own"): Path(topk.degrees),

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
 from graphattn.core.forms.within import Within
 from graphattn.core.tensors.softmax import log_weights, segment_softmax
 
 
 def run(call: Call) -> Tensor:
-    call = prepared(call)
+    call = prepared(edgewise.expanded(call))
     if call.primitive == "scores":
         return on_live_edges(call, _of_nodes(call), 0)
     sensor, update = call.form.edge_list(call.v.device)
@@ -43,7 +44,7 @@ def coefficients(call: Call) -> Tensor:
     """`(…, edges)`: how much of its sensor's value each edge carries."""
     if call.primitive == "weighted_sum":
         return plain_coefficients(call)
-    logits, terms = _of_nodes(call), edge_terms(call)
+    logits, terms = _of_nodes(edgewise.expanded(call)), edge_terms(call)
     update = call.form.edge_list(call.v.device)[1]
     return segment_softmax(logits if terms is None else logits + terms, update, call.form.updates)
 
@@ -81,8 +82,8 @@ def on_live_edges(call: Call, values: Tensor, otherwise: float) -> Tensor:
 def dropped(call: Call, alpha: Tensor) -> Tensor:
     if (dropout := call.dropout) is None:
         return alpha
-    sensor, update = call.form.edge_list(call.v.device)
-    return dropout.applied(alpha, dropout.update_keys[..., update], dropout.sensor_keys[sensor])
+    update = call.form.edge_list(call.v.device)[1]
+    return dropout.applied(alpha, dropout.update_keys[..., update], edgewise.edge_keys(call))
 
 
 def _of_nodes(call: Call) -> Tensor:
@@ -92,6 +93,9 @@ def _of_nodes(call: Call) -> Tensor:
     if score.kind == "dot":
         products: Tensor = (score.q[:, :, update] * score.k[:, :, sensor]).sum(-1) * score.scale
         return products
+    if score.kind == "leaky":
+        leaky: Tensor = score.of_sums(score.q[:, :, update] + score.k[:, :, sensor])
+        return leaky
     if score.kind == "additive":
         return F.leaky_relu(score.update[..., update] + score.sensor[..., sensor], NEGATIVE_SLOPE)
     return call.v.new_zeros(())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import Additive, Call, Dot, ungrouped
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.table import Path, Table, per_sample, shared
@@ -52,6 +53,7 @@ def _run_chosen(call: Call) -> Tensor:
 
 
 def _run_edges(call: Call) -> Tensor:
+    call = edgewise.expanded(call, if_repeats=call.dropout is not None)
     form, device, softmax = call.form, call.v.device, call.primitive == "softmax_sum"
     assert isinstance(form, Edges)
     values = call.score.on_edges
