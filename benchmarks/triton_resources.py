@@ -23,7 +23,7 @@ import graphattn as ga
 from graphattn.bench.cores import GRIDS
 from graphattn.core.backends import dispatch
 from graphattn.core.backends import triton as back_end
-from graphattn.core.forms import blocks
+from graphattn.core.backends.triton import blocks
 from graphattn.core.graphs.graph import form_of
 from graphattn.errors import by
 from graphattn.patterns.gallery import GALLERY

@@ -1,12 +1,9 @@
 import dataclasses
-import functools
 import os
 
 import pytest
 
-from graphattn.core.backends import fused, triton
-
-SHARED_MEMORY = 99 * 1024  # the least that a block gets on any GPU from sm_80 on
+from graphattn.core.backends import triton
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -34,34 +31,3 @@ def _brisk_interpreter():
         options = dataclasses.replace(builder.options, sanitize_overflow=False)
         patch.setattr(builder, "options", options)
         yield
-
-
-@pytest.fixture
-def compiled(request, monkeypatch):
-    """From `(capability, arguments of triton_resources.layer_step)` to each layer's kernels.
-
-    In place of the arguments, a preset's name stands for its step in bfloat16.
-    """
-    pytest.importorskip("triton", minversion="3.6")
-    if reason := fused.torch_problem():
-        pytest.skip(reason)
-    monkeypatch.syspath_prepend(request.config.rootpath)
-    from benchmarks import triton_resources as resources
-
-    def step(asked):
-        if isinstance(asked, str):
-            return functools.partial(resources.preset_step, asked, "bfloat16")
-        return functools.partial(resources.layer_step, **asked)
-
-    def compile_all(requests):
-        found = list(resources.compiled([(gpu, step(asked)) for gpu, asked in requests]))
-        for (capability, _), kernels in zip(requests, found, strict=True):
-            assert kernels
-            for kernel in kernels:
-                assert kernel.target == capability
-                assert kernel.shared <= SHARED_MEMORY, kernel
-                assert kernel.grid[0] < 2**31
-                assert all(size < 2**16 for size in kernel.grid[1:])
-        return found
-
-    return compile_all

@@ -128,6 +128,7 @@ def test_offsets_beyond_32_bits(device, axis, tmp_path):
     torch.testing.assert_close(out, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("graph", "op"), [("window(2)", "dot"), (ga.Routed(2), "dot"), ("edges", "gat")]
 )

@@ -13,13 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import graphattn as ga
 from graphattn.core.backends import dispatch, fused, triton
 from graphattn.core.backends.call import Additive, Dot
-from graphattn.core.backends.triton import cases, check
-from graphattn.core.backends.triton.tile_cases import TileCase
-from graphattn.core.backends.triton.topk_cases import TopKCase
 from graphattn.core.graphs.graph import form_of
 
+if reason := fused.torch_problem():
+    pytest.skip(reason, allow_module_level=True)
 pytest.importorskip("triton", minversion="3.6")
-pytestmark = pytest.mark.skipif(bool(fused.torch_problem()), reason=str(fused.torch_problem()))
+
+from graphattn.core.backends.triton import cases, check
+from graphattn.core.backends.triton.cases import TileCase, TopKCase
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +36,12 @@ def paths(device):
     # Unlike `skip_unless_available`, this does not skip where the check fails.
     if reason := triton._device_problem(device):
         pytest.skip(reason)
-    return triton.paths()
+    return check._UNCHECKED
 
 
 def problem(call, dtype):
     kind = TopKCase if call.form.kind == "ranked" else TileCase
-    return check.problem(call, kind, dtype)
+    return check.problem_of(kind, call.v.device, dtype, *kind.fields_like(call))
 
 
 def spoil(monkeypatch, paths, call, change):
@@ -58,6 +59,7 @@ def call_on(path, device):
     return call_of(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, 0.25, biases))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "dtype"), [("pattern", torch.bfloat16), *(("topk", dtype) for dtype in fused.DTYPES)]
 )
@@ -65,15 +67,21 @@ def test_the_kernels_pass(paths, device, path, dtype):
     assert problem(call_on(path, device), dtype) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [
-        TileCase("pattern", "", 1, "softmax_sum", "dot", 16, 16, False, False, False, True),
-        TileCase("chosen tiles", "", 1, "softmax_sum", "dot", 16, 16, True, False, True, True),
-        TileCase("neighbours", "", 1, "weighted_sum", "own", 0, 16, False, False, False, False),
-        TileCase("edge list", "", 0, "softmax_sum", "additive", 0, 16, False, True, True, False),
+        TileCase("pattern", "softmax_sum", "dot", 16, 16, global_tokens=1, dropout=True),
+        TileCase(
+            "chosen tiles", "softmax_sum", "dot", 16, 16, biased=True, masked=True, dropout=True
+        ),
+        TileCase("neighbours", "weighted_sum", "own", 0, 16),
+        TileCase("edge list", "softmax_sum", "additive", 0, 16, on_edges=True, masked=True),
+        TopKCase("dot", 16, 16, 16, wide_sum=False),
+        TopKCase("own", 16, 16, 16, wide_sum=True),
+        TopKCase("degrees", 16, 16, 0, wide_sum=True),
     ],
-    ids=TileCase.title,
+    ids=lambda case: case.title(),
 )
 def test_each_kind_of_case_passes(paths, device, case):
     assert check._outcome(case, device, torch.float16) is None
@@ -93,6 +101,7 @@ def test_it_runs_once_and_leaves_the_random_state_alone(paths, device, monkeypat
     assert state() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [
@@ -108,6 +117,7 @@ def test_it_does_not_feel_the_callers_mode(paths, device, mode):
         assert problem(call, torch.float32) is None
 
 
+@pytest.mark.slow
 def test_it_does_not_disturb_checkpointing_or_compiling(paths, device):
     call, x = call_on("topk", device), torch.ones(1, requires_grad=True)
 

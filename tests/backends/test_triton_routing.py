@@ -10,8 +10,6 @@ import graphattn as ga
 from graphattn.core.backends import numba, triton
 from graphattn.core.backends.routed import Question
 from graphattn.core.backends.torch import routing
-from graphattn.core.backends.triton import check
-from graphattn.core.backends.triton.routing_cases import RoutingCase
 from graphattn.core.forms.routed import tiles_of
 
 
@@ -36,10 +34,12 @@ def test_it_is_the_choice_of_torch(device, planes, grid, leaders, size, padded):
 
 def test_it_passes_its_first_use_check(device):
     skip_unless_available("triton", device)
-    assert check.problem_of(RoutingCase, device, torch.float32, 20) is None
+    from graphattn.core.backends.triton import check, routing_cases
+
+    assert check.problem_of(routing_cases.RoutingCase, device, torch.float32, 20) is None
 
 
-@pytest.mark.parametrize("compiling", [False, True])
+@pytest.mark.parametrize("compiling", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_layer_on_a_gpu_chooses_by_the_kernels(device, compiling, monkeypatch, recent_compiler):
     skip_unless_available("triton", device)
     from graphattn.core.backends.triton import routing as fused_routing

@@ -6,8 +6,6 @@ from cases import assert_agrees, call_of, ranked_apart, results, scattered, skip
 
 import graphattn as ga
 from graphattn.core.backends.call import Additive, Own
-from graphattn.core.backends.triton import cases, check
-from graphattn.core.forms.ranked import MAX_NODES
 
 pytest.importorskip("triton", minversion="3.6")
 
@@ -115,6 +113,7 @@ def test_under_auto_a_binary_graph_has_degrees_with_no_gradient(device):
     assert torch.autograd.grad(PATHS[call.key].run(call).sum(), q, allow_unused=True) == (None,)
 
 
+@pytest.mark.slow
 def test_compiles_without_a_graph_break(device):
     graph = ga.TopK(2, calibrate=(2, 3))
     layer = ga.GraphAttention(16, 1, graph, "gcn", backend="triton").to(device)
@@ -125,7 +124,7 @@ def test_compiles_without_a_graph_break(device):
 
 
 def test_the_operator_describes_itself_truly(device, monkeypatch):
-    from graphattn.core.backends.triton import topk_paths
+    from graphattn.core.backends.triton import check, topk_paths
 
     given = []
     monkeypatch.setattr(topk_paths, "SOFTMAX", lambda inputs, call: given.append(inputs) or call.v)
@@ -141,19 +140,8 @@ def test_the_operator_describes_itself_truly(device, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("score", ["dot", "own", "degrees"])
-def test_the_first_use_check_passes_for_the_other_scores(device, score, monkeypatch):
-    from graphattn.core.backends.triton.topk_cases import TopKCase
-
-    if device.type == "cpu":
-        monkeypatch.setattr(cases, "BATCH", 1)
-        monkeypatch.setattr(cases, "HEADS", 1)
-    case = TopKCase(score, 16, 16, 16 * (score != "degrees"), wide_sum=score != "dot")
-    assert check._fault(case, device, torch.float16, 1e-2) is None
-
-
 def test_one_first_use_check_serves_every_length_and_option():
-    from graphattn.core.backends.triton.topk_cases import TopKCase
+    from graphattn.core.backends.triton.cases import TopKCase
 
     def fields(nodes, **options):
         x = torch.zeros(1, 1, nodes, 16)
@@ -165,42 +153,18 @@ def test_one_first_use_check_serves_every_length_and_option():
 
 @pytest.mark.parametrize("op", ["dot", "gcn"])
 def test_within_a_pattern_it_checks_the_kernels_that_it_runs(op, monkeypatch):
-    from graphattn.core.backends.triton import tile_cases, tile_paths
+    from graphattn.core.backends.triton import cases, check
 
-    checked, run, noted = set(), set(), tile_cases.TileCase.fields_like
+    checked, run, noted = set(), set(), cases.TileCase.fields_like
     skip_unless_available("triton")
-    for key, path in tile_paths.PATHS.items():
+    for key, path in check.PATHS.items():
         spy = path._replace(
-            run=lambda call, path=path: run.update(noted(call)) or path.run(call),
-            refusal=lambda call: checked.update(noted(call)),
+            run=lambda call, path=path: run.add(noted(call)) or path.run(call),
+            refusal=lambda call: checked.add(noted(call)),
         )
-        monkeypatch.setitem(tile_paths.PATHS, key, spy)
+        monkeypatch.setitem(check.PATHS, key, spy)
     layer = ga.GraphAttention(16, 1, ga.TopK(2, within="cross(1)"), op, backend="triton")
     with torch.no_grad():
         layer(torch.randn(1, 2, 2, 16))
     assert len(run) == 2
     assert run == checked
-
-
-def test_gpu_code_barely_spills_has_no_atomics_and_serves_every_length(compiled):
-    preset = {"graph": ga.TopK(0.3, calibrate=(16, 16)), "op": "gat", "grid": (16, 16), "dim": 64}
-    plain = {"graph": ga.TopK(1, weights="attention", **RAW), "batch": 1, "heads": 1}
-    options = {"mask": True, "dropout": 0.1, "global_tokens": 1}
-    first, *alike, wide, gcn, dot = compiled(
-        [
-            (90, preset),
-            (90, preset | plain | {"grid": (1,)}),
-            (90, preset | plain | {"grid": (MAX_NODES,)}),
-            (90, preset | options | {"grid": (5, 9)}),
-            (80, preset | {"dtype": "float32"}),
-            (90, preset | {"op": "gcn"}),
-            (90, preset | {"op": "dot"}),
-        ]
-    )
-    for kernels in alike:
-        assert [kernel.key for kernel in kernels] == [kernel.key for kernel in first]
-    for kernel in (*first, *wide, *gcn, *dot):
-        assert kernel.spills <= 256, kernel
-        assert not kernel.atomics, kernel
-    with_products = {kernel.kernel for kernel in first if kernel.tensor_cores}
-    assert with_products == {"score", "mark", "forward", "backward", "scores_backward"}

@@ -5,13 +5,15 @@ import torch
 
 import graphattn as ga
 from graphattn.core.backends import dispatch, fused, routed, triton
-from graphattn.core.backends.triton import check
-from graphattn.core.backends.triton.tile_cases import TileCase
-from graphattn.core.forms import blocks
+from graphattn.core.backends.triton import blocks
 from graphattn.patterns.gallery import GALLERY
 
+if reason := fused.torch_problem():
+    pytest.skip(reason, allow_module_level=True)
 pytest.importorskip("triton", minversion="3.6")
-pytestmark = pytest.mark.skipif(bool(fused.torch_problem()), reason=str(fused.torch_problem()))
+
+from graphattn.core.backends.triton import check, tiles
+from graphattn.core.backends.triton.cases import TileCase
 
 
 def edges(nodes):
@@ -24,8 +26,6 @@ def variants(monkeypatch):
     """The set of all that Triton tells the launches apart by."""
     from triton._C.libtriton import native_specialize_impl as specialise
     from triton.backends.compiler import BaseBackend
-
-    from graphattn.core.backends.triton import tiles
 
     def note(kernel, grid, device, *args, **options):
         kinds = specialise(BaseBackend, args[:-1], False, True, True)
@@ -50,6 +50,7 @@ def variants(monkeypatch):
         (ga.KNN(3), "dot", {"dropout": 0.1}),
         (edges, "gat", {"masked": True}),
         (edges, "gcn", {}),
+        (edges, "dot", {}),
     ],
 )
 @pytest.mark.parametrize("dim", [20, 32])
@@ -61,7 +62,7 @@ def test_no_size_compiles_or_checks_anew(variants, monkeypatch, graph, op, optio
     def record(call, backend):
         own = call._replace(form=call.form.evaluated())
         own = routed.as_tiles(own) if own.form.kind == "routed" else own
-        fields[-1].update(TileCase.fields_like(own))
+        fields[-1].add(TileCase.fields_like(own))
         return run(call, backend)
 
     monkeypatch.setattr(dispatch, "run", record)

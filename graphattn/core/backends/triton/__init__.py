@@ -11,12 +11,9 @@ from graphattn.core.backends import fused
 from graphattn.core.backends.call import Call
 from graphattn.core.backends.routed import Question
 from graphattn.core.backends.table import Table
-from graphattn.core.backends.triton import check
-from graphattn.core.backends.triton.routing_cases import RoutingCase
 from graphattn.core.tensors.private import constant
 from graphattn.core.tensors.tracing import pinned
 
-WIDEST_ROUTED_HEAD = 128
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)
 _OLDEST_TRITON = "3.6"
@@ -31,8 +28,10 @@ def routes(asked: Question) -> bool:
     q = asked.q
     if not q.is_cuda or _device_problem(q.device) or fused.refusal(q):
         return False
-    (dim,) = pinned(q.shape[3:])
-    return dim <= WIDEST_ROUTED_HEAD and not check.problem_of(RoutingCase, q.device, q.dtype, dim)
+    from graphattn.core.backends.triton import check, routing, routing_cases
+
+    (dim,), case = pinned(q.shape[3:]), routing_cases.RoutingCase
+    return dim <= routing.WIDEST_HEAD and not check.problem_of(case, q.device, q.dtype, dim)
 
 
 def route(asked: Question) -> tuple[torch.Tensor, torch.Tensor]:
@@ -59,6 +58,8 @@ def status() -> str:
     device = torch.device("cuda", torch.cuda.current_device())
     if reason := _device_problem(device) or fused.torch_problem():
         return f"unavailable: {reason}"
+    from graphattn.core.backends.triton import check
+
     name = torch.cuda.get_device_name(device)
     if failures := check.survey(device):
         return f"failed its check on {name}, so auto uses torch instead: {'; '.join(failures)}"

@@ -1,5 +1,6 @@
 """The first-use check: no kernel serves a GPU before it has agreed with `torch` there."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -10,7 +11,9 @@ from graphattn.core.backends import reference
 from graphattn.core.backends import torch as plain_torch
 from graphattn.core.backends.call import Call
 from graphattn.core.backends.table import Path, Table, shared
-from graphattn.core.backends.triton.cases import Case, Choosing
+from graphattn.core.backends.triton import tile_paths, topk_paths
+from graphattn.core.backends.triton.cases import PRESET_CASES, TileCase, TopKCase
+from graphattn.core.backends.triton.routing_cases import RoutingCase
 from graphattn.core.tensors.precision import tf32_allowed
 from graphattn.core.tensors.private import constant
 from graphattn.core.tensors.tracing import aside
@@ -21,21 +24,33 @@ _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _TRUSTED = plain_torch.paths() | shared("tiles", Path(reference.run))
 """Dense matrices stay small for any pattern, and follow dropout's rule, which SDPA does not."""
 
+Case = TileCase | TopKCase
+
+_UNCHECKED = tile_paths.PATHS | topk_paths.PATHS
 _outcomes: dict[tuple[object, ...], str | None] = {}
 
 
-def problem(call: Call, kind: type[Case], dtype: torch.dtype) -> str | None:
-    """Why the kernels for `call`, which cases of `kind` try, cannot be trusted on its device."""
-    for fields in kind.fields_like(call):
-        if reason := problem_of(kind, call.v.device, dtype, *fields):
-            return reason
-    return None
+def problem(call: Call) -> str | None:
+    """Why the kernels for `call` cannot be trusted on its device."""
+    if call.form.kind == "ranked":
+        dtype = topk_paths.dtypes(call)[0]
+        return problem_of(TopKCase, call.v.device, dtype, *TopKCase.fields_like(call))
+    return problem_of(TileCase, call.v.device, call.v.dtype, *TileCase.fields_like(call))
+
+
+def _refusal(path: Path, call: Call) -> str | None:
+    return path.refusal(call) or (problem(call) if call.v.is_cuda else None)
+
+
+PATHS: Table = {
+    key: path._replace(refusal=functools.partial(_refusal, path))
+    for key, path in _UNCHECKED.items()
+}
+"""The kernels' paths, each of which refuses a GPU on which it fails the check."""
 
 
 def survey(device: torch.device) -> list[str]:
     """What goes wrong with the kernels of the presets, in mixed and in full precision."""
-    from graphattn.core.backends.triton.table import PRESET_CASES
-
     dtypes = (torch.bfloat16, torch.float32)
     reasons = (_outcome(case, device, dtype) for case in PRESET_CASES for dtype in dtypes)
     return [reason for reason in reasons if reason]
@@ -47,7 +62,7 @@ def problem_of(kind: Any, device: torch.device, dtype: torch.dtype, *fields: Any
     return _outcome(kind(*fields), device, dtype)
 
 
-def _outcome(case: Case | Choosing, device: torch.device, dtype: torch.dtype) -> str | None:
+def _outcome(case: Case | RoutingCase, device: torch.device, dtype: torch.dtype) -> str | None:
     tf32 = dtype == torch.float32 and tf32_allowed()
     key = (case, device, dtype, tf32)
     if key not in _outcomes:
@@ -63,15 +78,13 @@ def _outcome(case: Case | Choosing, device: torch.device, dtype: torch.dtype) ->
 
 
 def _fault(
-    case: Case | Choosing, device: torch.device, dtype: torch.dtype, tolerance: float
+    case: Case | RoutingCase, device: torch.device, dtype: torch.dtype, tolerance: float
 ) -> str | None:
     try:
-        from graphattn.core.backends.triton.table import PATHS
-
-        if isinstance(case, Choosing):
+        if isinstance(case, RoutingCase):
             found, expected = case.choices(device)
         else:
-            found = _results(PATHS, case, device, dtype, torch.float32)
+            found = _results(_UNCHECKED, case, device, dtype, torch.float32)
             expected = _results(_TRUSTED, case, device, torch.float64, torch.float64)
         # A norm below 1 counts as 1, since a gradient can be exactly zero.
         errors = [

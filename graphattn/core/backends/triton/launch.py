@@ -83,6 +83,11 @@ def precision(dtype: torch.dtype) -> str:
     return "tf32x3" if dtype == torch.float32 and not tf32_allowed() else "tf32"
 
 
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The interpreter would multiply the bits of bfloat16 as integers."""
+    return torch.float32 if INTERPRETED and dtype == torch.bfloat16 else dtype
+
+
 def features(x: Tensor) -> Features:
     if x.stride(-1) != 1:
         x = new_features(x).copy_(x)

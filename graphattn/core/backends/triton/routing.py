@@ -8,7 +8,6 @@ from torch import Tensor
 
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.routed import TAME, Question, group_means, new_choice
-from graphattn.core.backends.triton import WIDEST_ROUTED_HEAD
 from graphattn.core.backends.triton import routing_kernels as kernels
 from graphattn.core.backends.triton.launch import (
     Numbers,
@@ -22,6 +21,8 @@ from graphattn.core.backends.triton.launch import (
 from graphattn.core.forms.grouped import present
 from graphattn.core.forms.routed import TILE_CELLS
 
+WIDEST_HEAD = 128
+
 
 @dataclass(frozen=True)
 class RoutingPlan:
@@ -32,7 +33,7 @@ class RoutingPlan:
 
 def choose(asked: Question) -> list[Tensor]:
     k = torch.where(asked.k.abs() < TAME, asked.k, 0)
-    plan = RoutingPlan(block_size(k.shape[3], WIDEST_ROUTED_HEAD))
+    plan = RoutingPlan(block_size(k.shape[3], WIDEST_HEAD))
     members = _members(asked, k, plan)
     return [members, _votes(asked, k, members, plan).argsort(dim=-1, descending=True)]
 

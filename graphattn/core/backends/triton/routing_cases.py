@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphattn.core.backends.routed import Question
 from graphattn.core.backends.torch import routing as plain_routing
+from graphattn.core.backends.triton import routing
 from graphattn.core.forms.routed import tiles_of
 
 _GRID, _SIZE, _PICKS = (9, 17), 20, 2
@@ -19,8 +20,6 @@ class RoutingCase(NamedTuple):
         return f"routing (head size {self.dim})"
 
     def choices(self, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-        from graphattn.core.backends.triton import routing
-
         nodes, generator = 1 + _GRID[0] * _GRID[1], torch.Generator().manual_seed(0)
         x = torch.randn(2, 1, nodes, 2, self.dim, generator=generator).to(device).transpose(2, 3)
         mask = torch.arange(nodes, device=device)[None] % 7 != 3

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from graphattn.core.backends.triton.launch import Features, kernel, step
-from graphattn.core.backends.triton.steps import NOTHING, exp, gather, known, mix, store
+from graphattn.core.backends.triton.steps import NOTHING, base_of, exp, gather, known, mix, store
 from graphattn.core.backends.triton.topk_steps import (
     COUNT,
     FACTOR,
@@ -90,7 +90,7 @@ def score(
 
         logits = tl.where(columns.live[None, :], scores, NOTHING)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        base = tl.where(new_peak == NOTHING, 0.0, new_peak)
+        base = base_of(new_peak)
         raised = exp((logits - base[:, None]) * scale)
         peak, total = new_peak, total * exp((peak - base) * scale) + tl.sum(raised, 1)
         count += columns.live.to(tl.float32)

@@ -4,14 +4,16 @@
 64 bits wide, and every sum is float32.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import triton.language as tl
 
+from graphattn.core.backends.call import NEGATIVE_SLOPE
 from graphattn.core.backends.triton.launch import Features, step
 
 NOTHING = tl.constexpr(float("-inf"))
 """The logit of a pair that is no edge."""
+SLOPE = tl.constexpr(NEGATIVE_SLOPE)
 
 
 class Rows(NamedTuple):
@@ -23,17 +25,8 @@ class Rows(NamedTuple):
     live: tl.tensor
 
 
-class AnyRows(Protocol):
-    """A tuple that has the fields of `Rows`."""
-
-    @property
-    def sample(self) -> tl.tensor: ...
-    @property
-    def head(self) -> tl.tensor: ...
-    @property
-    def nodes(self) -> tl.tensor: ...
-    @property
-    def live(self) -> tl.tensor: ...
+AnyRows: TypeAlias = Any
+"""A tuple that has the fields of `Rows`."""
 
 
 @step
@@ -46,6 +39,17 @@ def known(field: tl.tensor) -> tl.tensor:
 def exp(x: tl.tensor) -> tl.tensor:
     """Half the instructions of `tl.exp`, which takes care of denormal results."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@step
+def base_of(peak: tl.tensor) -> tl.tensor:
+    """What a softmax takes off its logits: their peak, or 0 while a row has no edge."""
+    return tl.where(peak == NOTHING, 0.0, peak)
+
+
+@step
+def inverse_of(total: tl.tensor) -> tl.tensor:
+    return tl.where(total == 0, 0.0, 1.0 / total)
 
 
 @step
@@ -81,3 +85,15 @@ def mix(
     """`Σⱼ weightsᵢⱼ xⱼ` over `rows`, for one chunk."""
     values = gather(x, rows, chunk, plan)
     return tl.dot(weights.to(values.dtype), values, input_precision=plan.precision)
+
+
+@step
+def mean_d_alpha(
+    d_out: Features, out: Features, rows: "AnyRows", chunks: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    """`Σⱼ αᵢⱼ dαᵢⱼ`. It takes no pass over the edges, as it equals `d_outᵢ·outᵢ`."""
+    sums = tl.full(rows.nodes.shape, 0, tl.float32)
+    for chunk in range(chunks):
+        left, right = gather(d_out, rows, chunk, plan), gather(out, rows, chunk, plan)
+        sums += tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
+    return sums

@@ -12,9 +12,19 @@ from typing import NamedTuple
 import triton.language as tl
 
 from graphattn.core.backends.triton.launch import End, Features, Numbers, kernel, step
-from graphattn.core.backends.triton.steps import NOTHING, Rows, exp, gather, known, store
-from graphattn.core.backends.triton.tile_pairs import (
+from graphattn.core.backends.triton.steps import (
+    NOTHING,
     SLOPE,
+    Rows,
+    base_of,
+    exp,
+    gather,
+    inverse_of,
+    known,
+    mean_d_alpha,
+    store,
+)
+from graphattn.core.backends.triton.tile_pairs import (
     Job,
     dropped,
     load,
@@ -79,16 +89,6 @@ def _on_tensor_cores(x: tl.tensor) -> tl.tensor:
 
 
 @step
-def _base(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == NOTHING, 0.0, peak)
-
-
-@step
-def _inverse(total: tl.tensor) -> tl.tensor:
-    return tl.where(total == 0, 0.0, 1.0 / total)
-
-
-@step
 def _read_notes(notes: Numbers, rows: Rows) -> "tuple[tl.tensor, ...]":
     peaks = plane_of(notes, rows) + 2 * rows.nodes
     return tl.load(peaks, rows.live, other=NOTHING), tl.load(peaks + 1, rows.live, other=0.0)
@@ -125,7 +125,7 @@ def _attend(
                 scores = _on_tensor_cores(scores)
             scores = tl.where(at.edges, scores, NOTHING)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            base = _base(new_peak)
+            base = base_of(new_peak)
             weights, fade = exp(scores - base[:, None]), exp(peak - base)
             peak, total, mixed = new_peak, total * fade + tl.sum(weights, 1), mixed * fade[:, None]
         else:
@@ -133,7 +133,7 @@ def _attend(
         mixed = _mix(dropped(job, own, at, weights), values, mixed, plan)
 
     if plan.softmax:
-        mixed *= _inverse(total)[:, None]
+        mixed *= inverse_of(total)[:, None]
         if (chunk == 0) & ~task.extra:
             _write_notes(whole.notes, own_rows(task), peak, total)
         if spare.notes is not None:  # noqa: SIM102
@@ -172,23 +172,13 @@ def edge_scores(job: Job, out: Numbers, plan: tl.constexpr) -> None:
 
 
 @step
-def _mean_d_alpha(d_out: Features, out: Features, rows: Rows, plan: tl.constexpr) -> tl.tensor:
-    """It takes no pass over the edges, as it equals `d_outᵢ·outᵢ`."""
-    sums = tl.full((plan.rows,), 0, tl.float32)
-    for chunk in range(plan.chunks):
-        left, right = gather(d_out, rows, chunk, plan), gather(out, rows, chunk, plan)
-        sums += tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
-    return sums
-
-
-@step
 def _softmax_backward(
     job: Job, task: Task, chunk: tl.tensor, whole: Results, spare: Results, kept: Kept,
     d_pairs: "Numbers | None", wants_pairs: tl.tensor, by_sensor: tl.constexpr, plan: tl.constexpr,
 ) -> None:  # fmt: skip
     own = load(job.own, task, task.nodes, chunk, plan)
     if not by_sensor:
-        own_mean = _mean_d_alpha(job.own.messages, kept.out, own.rows, plan)
+        own_mean = mean_d_alpha(job.own.messages, kept.out, own.rows, plan.chunks, plan)
         noted = own.rows.live & (chunk == 0) & ~task.extra
         tl.store(plane_of(kept.means, task) + task.nodes, own_mean, noted)
         own_peak, own_total = _read_notes(kept.notes, own.rows)
@@ -200,10 +190,10 @@ def _softmax_backward(
         theirs = at.partners
         if by_sensor:
             peaks, totals = _read_notes(kept.notes, theirs.rows)
-            base, inverse = _base(peaks)[None, :], _inverse(totals)[None, :]
+            base, inverse = base_of(peaks)[None, :], inverse_of(totals)[None, :]
             mean = read(kept.means, theirs.rows)[None, :]
         else:
-            base, inverse = _base(own_peak)[:, None], _inverse(own_total)[:, None]
+            base, inverse = base_of(own_peak)[:, None], inverse_of(own_total)[:, None]
             mean = own_mean[:, None]
         below = scores_of(job, task, own, at, chunk, plan) - base
         # A NaN that the minimum hides still arrives, by way of the total.
@@ -227,15 +217,8 @@ def _softmax_backward(
     if job.own.features is not None:
         put(task, own.rows, whole.features, spare.features, chunk, d_features * job.scale, plan)
     elif job.own.terms is not None:
-        put(
-            task,
-            own.rows,
-            whole.features,
-            spare.features,
-            chunk,
-            d_features + d_terms[:, None],
-            plan,
-        )
+        d_features += d_terms[:, None]
+        put(task, own.rows, whole.features, spare.features, chunk, d_features, plan)
     if by_sensor:
         put(task, own.rows, whole.messages, spare.messages, chunk, d_values, plan)
 
@@ -294,7 +277,7 @@ def join(
                     part *= _faded(its_peak, its_total, peak)[:, None]
                 sums += part
             if notes is not None:
-                sums *= _inverse(total)[:, None]
+                sums *= inverse_of(total)[:, None]
             store(whole, rows, chunk, sums, plan)
         if notes is not None:
             tl.debug_barrier()  # every warp has read the notes
@@ -303,4 +286,4 @@ def join(
 
 @step
 def _faded(peak: tl.tensor, total: tl.tensor, new_peak: tl.tensor) -> tl.tensor:
-    return total * exp(peak - _base(new_peak))
+    return total * exp(peak - base_of(new_peak))

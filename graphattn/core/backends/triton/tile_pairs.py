@@ -11,12 +11,9 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from graphattn.core.backends.call import NEGATIVE_SLOPE
 from graphattn.core.backends.triton.launch import End, Features, Numbers, step
-from graphattn.core.backends.triton.steps import Rows, gather, known
+from graphattn.core.backends.triton.steps import SLOPE, Rows, gather, known
 from graphattn.core.backends.triton.tile_tasks import Lists, Task, partners_at, plane_of
-
-SLOPE = tl.constexpr(NEGATIVE_SLOPE)
 
 
 class Side(NamedTuple):

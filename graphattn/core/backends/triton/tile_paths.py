@@ -11,9 +11,8 @@ from graphattn.core.backends.call import Additive, Call, Dot, ungrouped
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.table import Path, Table, per_sample, shared
 from graphattn.core.backends.torch import is_ordinary
-from graphattn.core.backends.triton import check, tiles, walks
-from graphattn.core.backends.triton.launch import INTERPRETED
-from graphattn.core.backends.triton.tile_cases import TileCase
+from graphattn.core.backends.triton import tiles, walks
+from graphattn.core.backends.triton.launch import operand_dtype
 from graphattn.core.forms.chosen import Chosen
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.tiles import Tiles
@@ -86,9 +85,7 @@ def _run(call: Call, on_pairs: Tensor | None, **graph: Any) -> Tensor:
     score: Any = call.score
     if isinstance(score, Dot | Additive) and score[1].shape[1] != call.v.shape[1]:
         call = ungrouped(call)
-    form, score, dropout, dtype = call.form, call.score, call.dropout, _dtype(call)
-    if INTERPRETED and dtype == torch.bfloat16:  # the interpreter multiplies its bits as ints
-        dtype = torch.float32
+    form, score, dropout, dtype = call.form, call.score, call.dropout, operand_dtype(call.v.dtype)
     masks = []
     if form.update_mask is not None or form.sensor_mask is not None:  # one kernel serves all three
         masks = [
@@ -125,13 +122,6 @@ def _run(call: Call, on_pairs: Tensor | None, **graph: Any) -> Tensor:
     return kernel(tiles.Inputs(**{**usual, **graph}), call)
 
 
-def _dtype(call: Call) -> torch.dtype:
-    """That of `q`, `k` and `v`; float32 where autocast let them differ."""
-    score = call.score
-    alike = not isinstance(score, Dot) or score.q.dtype == score.k.dtype == call.v.dtype
-    return call.v.dtype if alike else torch.float32
-
-
 def _is_numbered(call: Call) -> bool:
     score = call.score
     biased = isinstance(score, Dot) and score.tables is not None
@@ -145,7 +135,7 @@ def _refusal(call: Call) -> str | None:
             f"with a bias or values on edges it takes at most {_MOST_NUMBERED_EDGES:,} edges, "
             f"got {form.edge_count():,}"
         )
-    return check.problem(call, TileCase, _dtype(call)) if call.v.is_cuda else None
+    return None
 
 
 def _beats_sdpa(call: Call) -> bool:

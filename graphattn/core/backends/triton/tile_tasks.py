@@ -16,7 +16,7 @@ from graphattn.core.backends.triton.steps import Rows, known, store
 
 
 class Lists(NamedTuple):
-    """A `forms.blocks.Walk`, with `varying` sizes. `run` is None unless it is skewed."""
+    """A `blocks.Walk`, with `varying` sizes. `run` is None unless it is skewed."""
 
     own: Tensor
     begin: Numbers

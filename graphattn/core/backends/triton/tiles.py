@@ -15,8 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends.fused import new_features
+from graphattn.core.backends.triton import blocks as patterns
 from graphattn.core.backends.triton import tile_kernels as kernels
 from graphattn.core.backends.triton import walks
+from graphattn.core.backends.triton.blocks import Walk
 from graphattn.core.backends.triton.launch import (
     Numbers,
     block_size,
@@ -30,9 +32,7 @@ from graphattn.core.backends.triton.launch import (
 from graphattn.core.backends.triton.tile_kernels import Kept, Results
 from graphattn.core.backends.triton.tile_pairs import Job, Side
 from graphattn.core.backends.triton.tile_tasks import Lists
-from graphattn.core.forms import blocks as patterns
 from graphattn.core.forms import tables
-from graphattn.core.forms.blocks import Walk
 
 
 class Inputs(NamedTuple):
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     on_pairs: Tensor | None
     """`(batch or 1, heads or 1, …)`: a value for each edge, or the flattened position biases."""
     numbered: str
-    """Which of the two, as in `forms.blocks.walk`."""
+    """Which of the two, as in `blocks.walk`."""
     scale: float
     softmax: bool
     self_loops: bool

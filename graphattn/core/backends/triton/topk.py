@@ -168,12 +168,7 @@ class _Pass:
         ends: list[Any] = [None if x is None else features(x) for x in (inputs.q, inputs.k)]
         terms = [numbers(term).data for term in inputs.terms] or [self.none] * 2
         keys = [x.contiguous() for x in inputs.keys] or [self.chosen] * 2
-        dropout = (
-            varying(bool(inputs.keys)),
-            keys[0],
-            keys[1],
-            1 / (1 - inputs.rate),
-        )
+        dropout = varying(bool(inputs.keys)), keys[0], keys[1], 1 / (1 - inputs.rate)
         return kernels.Scoring(ends[0], ends[1], inputs.scale, terms[0], terms[1], *dropout)
 
     def marked(self, select: bool) -> Iterator[tuple[Layout, int]]:
@@ -190,10 +185,8 @@ class _Pass:
         rule = selection.Marking(*map(varying, switches))
         for first in range(0, total, self.at_once):
             layout, planes = layout._replace(first=varying(first)), min(self.at_once, total - first)
-            grid, common = (
-                (self.rows, planes),
-                (*self.ranking, layout, marks, self.notes, self.scale),
-            )
+            grid = self.rows, planes
+            common = *self.ranking, layout, marks, self.notes, self.scale
             if select:
                 self.launch_products(selection.score, grid, *common, plan)
                 programs = (blocks(planes * self.updates, selected[0]),)
@@ -248,12 +241,8 @@ class _SumBackward:
     """From the gradient of a sum to those of its values, its terms and its edges' weights."""
 
     def __init__(self, p: _Pass, v: Tensor, out: list[Tensor], d_out: Tensor) -> None:
-        self.p, self.plan, self.by, self.dv = (
-            p,
-            _sum_plan(p.inputs, v),
-            p.scoring(),
-            new_features(v),
-        )
+        self.p, self.plan = p, _sum_plan(p.inputs, v)
+        self.by, self.dv = p.scoring(), new_features(v)
         self.v, self.d_out, *self.out = map(features, (v, d_out, *out))
         self.means = p.floats(*p.planes, p.updates)
         self.d_terms = [p.none] * 2

@@ -9,9 +9,18 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from graphattn.core.backends.call import NEGATIVE_SLOPE
-from graphattn.core.backends.triton.launch import Features, kernel, step
-from graphattn.core.backends.triton.steps import NOTHING, exp, gather, mix, store
+from graphattn.core.backends.triton.launch import End, Features, kernel, step
+from graphattn.core.backends.triton.steps import (
+    NOTHING,
+    SLOPE,
+    base_of,
+    exp,
+    gather,
+    inverse_of,
+    mean_d_alpha,
+    mix,
+    store,
+)
 from graphattn.core.backends.triton.topk_steps import (
     EDGE_FACTOR,
     EDGE_PEAK,
@@ -33,8 +42,6 @@ from graphattn.core.backends.triton.topk_steps import (
 )
 from graphattn.core.backends.triton.weight_kernels import Weighing, weights_of
 
-_SLOPE = tl.constexpr(NEGATIVE_SLOPE)
-
 
 class Scoring(NamedTuple):
     """The parts of a score. Those of the nodes are contiguous `(batch, heads, nodes)`."""
@@ -50,6 +57,7 @@ class Scoring(NamedTuple):
     """`(sensors,)`."""
     boost: float
     """`1 / (1 − rate)`."""
+    end: End = None
 
 
 class Gradients(NamedTuple):
@@ -111,10 +119,10 @@ def forward(
             else:
                 sensor_terms = _term(by.sensor_terms, plane, plane.sensors, columns)
                 sums = update_terms[:, None] + sensor_terms[None, :]
-                logits = tl.maximum(sums, sums * _SLOPE)
+                logits = tl.maximum(sums, sums * SLOPE)
             logits = tl.where(raised == 0, NOTHING, logits)
             new_peak = tl.maximum(peak, tl.max(logits, 1))
-            base = tl.where(new_peak == NOTHING, 0.0, new_peak)
+            base = base_of(new_peak)
             raised, fade = raised * exp(logits - base[:, None]), exp(peak - base)
             peak, total = new_peak, total * fade + tl.sum(raised, 1)
             update_keys, sensor_keys = _keys(by, plane, rows, columns)
@@ -122,7 +130,7 @@ def forward(
             mixed *= fade[:, None]
         mixed += mix(raised, v, columns, chunk, plan)
     if plan.score != "own":
-        factor, noted = tl.where(total == 0, 0.0, 1.0 / total), rows.inside & (chunk == 0)
+        factor, noted = inverse_of(total), rows.inside & (chunk == 0)
         tl.store(note(notes, EDGE_PEAK, plane, rows), tl.where(total == 0, 0.0, peak), noted)
         tl.store(note(notes, EDGE_FACTOR, plane, rows), factor, noted)
         mixed *= (factor * by.boost)[:, None]
@@ -133,13 +141,9 @@ def forward(
 def softmax_backward(
     layout: Layout, out: Features, d_out: Features, means: tl.tensor, plan: tl.constexpr
 ) -> None:
-    """`Σⱼ αᵢⱼ dαᵢⱼ` without a pass over the edges: it equals `d_outᵢ·outᵢ`."""
     plane = plane_of(layout, tl.program_id(1))
     rows = block_of(plane, plane.updates, tl.program_id(0), OWN)
-    sums = tl.full((OWN,), 0.0, tl.float32)
-    for chunk in range(plan.value_chunks):
-        left, right = gather(d_out, rows, chunk, plan), gather(out, rows, chunk, plan)
-        sums += tl.sum(left.to(tl.float32) * right.to(tl.float32), 1)
+    sums = mean_d_alpha(d_out, out, rows, plan.value_chunks, plan)
     tl.store(of_nodes(means, plane.number, plane.updates, rows), sums, rows.inside)
 
 
@@ -193,7 +197,7 @@ def backward(
             else:
                 update_terms = _term(by.update_terms, plane, plane.updates, updates)
                 sums = update_terms[None, :] + sensor_terms[:, None]
-                logits = tl.maximum(sums, sums * _SLOPE)
+                logits = tl.maximum(sums, sums * SLOPE)
             per_weight = tl.where(weights == 0, 0.0, _recalled(logits, notes, plane, updates))
             update_keys, sensor_keys = _keys(by, plane, updates, sensors)
             boost = tl.where(
@@ -206,7 +210,7 @@ def backward(
         d_pairs = to.d_pairs + plane.in_scratch
         store_pairs(d_pairs, plane, update, sensor, d_weights, leads & is_on(to.of_pairs))
         if plan.score == "additive":
-            d_sums = d_weights * weights * tl.where(sums > 0, 1.0, _SLOPE)
+            d_sums = d_weights * weights * tl.where(sums > 0, 1.0, SLOPE)
             d_sensor_terms += tl.sum(d_sums, 1)
             part = plane.number * tl.num_programs(0) + program
             places = of_nodes(to.d_update_terms, part, plane.updates, updates)

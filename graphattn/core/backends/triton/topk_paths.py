@@ -7,9 +7,9 @@ from graphattn.core.backends import ranked
 from graphattn.core.backends.call import Additive, Call, Dot
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.table import Path, Table, per_sample
-from graphattn.core.backends.triton import check, topk, topk_within
-from graphattn.core.backends.triton.launch import INTERPRETED
-from graphattn.core.backends.triton.topk_cases import TopKCase, dtypes, score_of
+from graphattn.core.backends.triton import topk
+from graphattn.core.backends.triton.launch import operand_dtype
+from graphattn.core.forms.ranked import Ranked
 from graphattn.core.tensors.heads import with_heads
 
 _PARTS = topk.Inputs, topk.forward, topk.backward, topk.new_results
@@ -17,14 +17,25 @@ SOFTMAX = Kernel("triton_topk", *_PARTS, keeps_output=True)
 LINEAR = Kernel("triton_linear_topk", *_PARTS)
 
 
+def score_of(call: Call) -> str:
+    return "degrees" if call.primitive == "degrees" else call.score.kind
+
+
+def dtypes(call: Call) -> tuple[torch.dtype, torch.dtype]:
+    """That of the ranking's features and that of the sum's; float32 where they would differ."""
+    form, score = call.form, call.score
+    assert isinstance(form, Ranked)
+    ranking = form.q.dtype if form.q.dtype == form.k.dtype else torch.float32
+    summed = [call.v, score.q, score.k] if isinstance(score, Dot) else [call.v]
+    return ranking, ranking if all([x.dtype == ranking for x in summed]) else torch.float32  # noqa: C419
+
+
 def _run(call: Call) -> Tensor:
     form, score, dropout, batch = call.form, call.score, call.dropout, call.v.shape[0]
     ranking_dtype, dtype = dtypes(call)
 
     def whole(x: Tensor, dtype: torch.dtype) -> Tensor:
-        if INTERPRETED and dtype == torch.bfloat16:  # the interpreter multiplies its bits as ints
-            dtype = torch.float32
-        return for_all(with_heads(x.to(dtype), call.heads))
+        return for_all(with_heads(x.to(operand_dtype(dtype)), call.heads))
 
     def for_all(x: Tensor) -> Tensor:
         return x if x.shape[0] == batch else x.expand(batch, *x.shape[1:])
@@ -52,15 +63,5 @@ def _run(call: Call) -> Tensor:
     return (SOFTMAX if call.primitive == "softmax_sum" else LINEAR)(inputs, call)
 
 
-def _refusal(call: Call) -> str | None:
-    if reason := ranked.refusal(call):
-        return reason
-    return check.problem(call, TopKCase, dtypes(call)[0]) if call.v.is_cuda else None
-
-
-_PATH = Path(_run, _refusal)
-PATHS: Table = {
-    **per_sample("ranked", _PATH),
-    ("ranked", "degrees", "own"): _PATH,
-    **topk_within.PATHS,
-}
+_PATH = Path(_run, ranked.refusal)
+PATHS: Table = {**per_sample("ranked", _PATH), ("ranked", "degrees", "own"): _PATH}

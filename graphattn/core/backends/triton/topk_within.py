@@ -8,13 +8,13 @@ from torch import Tensor
 from graphattn.core.backends import ranked
 from graphattn.core.backends.call import Call
 from graphattn.core.backends.table import Path, Table, per_sample
-from graphattn.core.backends.triton import tile_paths
+from graphattn.core.backends.triton import check
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.within import Within
 
 
 def _run_edges(call: Call) -> Tensor:
-    return tile_paths.PATHS[call.key].run(call)
+    return check.PATHS[call.key].run(call)
 
 
 def _picked(call: Call) -> Edges:
@@ -39,12 +39,12 @@ def _refusal(call: Call) -> str | None:
     if reason := ranked.refusal(call):
         return reason
     scoring = ranked.candidate_scores(call)
-    reason = tile_paths.PATHS[scoring.key].refusal(scoring)
+    reason = check.PATHS[scoring.key].refusal(scoring)
     if reason or call.primitive == "degrees":
         return reason
     # The first-use check asks only whether some edges are left out, and not which.
     summing = call._replace(form=dataclasses.replace(form.listed(), kept=form.q))
-    return tile_paths.PATHS[summing.key].refusal(summing)
+    return check.PATHS[summing.key].refusal(summing)
 
 
 PATHS: Table = {

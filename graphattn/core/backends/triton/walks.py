@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.forms.blocks import SIZES, Walk
+from graphattn.core.backends.triton.blocks import SIZES, Walk
 
 EDGE_SEATS, EDGE_COLUMNS = 16, 32
 TILE_SEATS = SIZES[-1]
