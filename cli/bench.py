@@ -22,8 +22,8 @@ def command(
         str,
         typer.Argument(
             help="A pattern (name or file); masks, pyg or natten, which are tables; topk, "
-            "topk-layer, knn, routed, power-law, an .npz of edges or a model; or a pretrained "
-            "model as hf/OWNER/NAME or timm/NAME."
+            "topk-layer, knn, routed, max-relative, power-law, an .npz of edges or a model; or a "
+            "pretrained model as hf/OWNER/NAME or timm/NAME."
         ),
     ] = "octagon",
     grid: Annotated[

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from graphattn.bench import cores, edge_lists, modules
+from graphattn.bench import cores, edge_lists, max_relative, modules
 from graphattn.bench.contest import Contest, Setup, Table
 from graphattn.errors import InputError, by
 from graphattn.patterns.loading import load_pattern
@@ -36,6 +36,8 @@ def contest_for(target: str, setup: Setup) -> Contest:
         setup.takes(target, *_OF_A_LAYER, "within")
         alone = target == "topk" and not setup.changes_layer and setup.within is None
         return cores.topk_core(setup) if alone else modules.topk_layer(setup)
+    if target == "max-relative":
+        return max_relative.contest(setup)
     if target == "power-law":
         setup.takes(target, *_OF_EDGES, "grid")
         nodes = setup.grid_or((20_000,))
@@ -63,7 +65,7 @@ def _of_pattern(target: str, setup: Setup) -> Contest:
     except InputError as error:
         raise InputError(
             f"{error}\nOther targets are masks, pyg, natten, topk, topk-layer, knn, routed, "
-            f"power-law, an .npz of edges and the models {', '.join(PRESETS)}."
+            f"max-relative, power-law, an .npz of edges and the models {', '.join(PRESETS)}."
         ) from None
     make = modules.pattern_layer if setup.changes_layer else cores.pattern_core
     return make(target, pattern, setup)

@@ -46,6 +46,7 @@ def test_other_peers_agree(target):
         ("topk", {"within": "octagon"}, "within/softmax_sum/additive"),
         ("routed", {}, "tiles/softmax_sum/dot"),
         ("knn", {"op": "gin"}, "chosen/weighted_sum/own"),
+        ("max-relative", {}, "lists/max_pool/own"),
         ("power-law", {"mask": True}, "edges/softmax_sum/dot"),
         ("power-law", {"op": "gat"}, "edges/softmax_sum/additive"),
         ("power-law", {"op": "gat", "dropout": 0.3}, "edges/softmax_sum/additive"),

@@ -51,9 +51,10 @@ def test_it_is_the_dense_definition(backend, seed):
 
 
 @pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
-def test_a_layer_is_fused_compiles_and_has_a_second_derivative(op):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_layer_is_fused_has_a_second_derivative_and_may_compile(op, compiles):
     skip_unless_available("numba")
-    layer = ga.GraphAttention(16, 2, ga.TopK(5, within="octagon"), op)
+    layer = ga.GraphAttention(16, 2, ga.TopK(5, within="disc(2)"), op)
     x, mask = torch.randn(2, 5, 9, 16, requires_grad=True), torch.rand(2, 5, 9) < 0.8
 
     def slope(backend):
@@ -65,9 +66,10 @@ def test_a_layer_is_fused_compiles_and_has_a_second_derivative(op):
     with ga.record_paths() as taken:
         eager = results(lambda _: layer(x, mask=mask), [x], None)
     assert {choice.backend for choice in taken} == {"numba"}
-    torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(results(lambda _: compiled(x, mask=mask), [x], None), eager)
+    if compiles:
+        torch.compiler.reset()
+        compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(results(lambda _: compiled(x, mask=mask), [x], None), eager)
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
