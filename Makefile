@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-all lint
+.PHONY: train test test-slow test-all lint
 
 train: .venv/.installed
 	$(BIN)/graphattn train $(ARGS)
@@ -9,8 +9,10 @@ train: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
-test-all: test
+test-slow: .venv/.installed-dev
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+test-all: test test-slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -32,3 +34,4 @@ $(BIN)/python:
 include mk/docs.mk
 include mk/gpu.mk
 include mk/lowest.mk
+include mk/peers.mk

@@ -1,19 +1,12 @@
-"""What Top-k costs on the `torch` back end, which is what a T4 or a Mac runs.
+"""What Top-k keeps for backward on the `torch` back end, which is what a T4 or a Mac runs."""
 
-python benchmarks/topk_in_torch.py [memory] [seconds]
-"""
-
-import functools
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 
 import graphattn as ga
-from graphattn.support.timing import kept_for_backward, peak_memory
+from graphattn.support.timing import kept_for_backward
 
 PRESET, OPERATORS = "gha_s_7_3", ("gat", "dot", "gcn", "gin")
 ORDINARY = {"graph": "full", "op": "dot", "bias": "none"}
@@ -49,27 +42,5 @@ def memory() -> None:
         print(f"{precision}, ordinary attention keeps {ordinary / 1e6:.1f} MB an image;", *ratios)
 
 
-def seconds() -> None:
-    """A training step at batch 16, against the same equations with everything kept."""
-    work = forward(16)
-
-    def step(recompute: bool) -> None:
-        with mock.patch("graphattn.core.tensors.recomputing.is_eager", return_value=recompute):
-            work().sum().backward()
-
-    times: dict[bool, list[float]] = {True: [], False: []}
-    for _ in range(3):
-        for recompute, own in times.items():
-            start = time.process_time()
-            step(recompute)
-            own.append(time.process_time() - start)
-    for recompute, own in times.items():
-        peak = peak_memory(functools.partial(step, recompute), "cpu")
-        name = "recomputed in blocks" if recompute else "kept"
-        print(f"{name}: {min(own):.2f} s of CPU, {peak / 1e6:.0f} MB at peak")
-
-
 if __name__ == "__main__":
-    for part in (memory, seconds):
-        if len(sys.argv) == 1 or part.__name__ in sys.argv:
-            part()
+    memory()

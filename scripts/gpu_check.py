@@ -13,7 +13,6 @@ import os
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -23,7 +22,8 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from gpu_steps import PARTS, Machine, Result, Step, steps
+from gpu_report import Machine, Report, Result
+from gpu_steps import PARTS, Step, steps
 
 ROOT = Path(__file__).resolve().parent.parent
 MINUTES, CORES = 8, 16
@@ -31,47 +31,6 @@ UNTIMED_SHARE = 0.6
 """Of the time limit. The rest is kept for the timings."""
 BYTES_PER_JOB = 4 * 2**30
 SECONDS_TO_STOP = 10
-
-
-class Report:
-    """Prints each result as it comes, and adds it to the files in `folder`."""
-
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.lock = folder, threading.Lock()
-        self.results: dict[str, Result] = {}
-
-    def say(self, *lines: str) -> None:
-        print(*lines, sep="\n", flush=True)
-        self._append("report.txt", "\n".join(lines))
-
-    def add(self, name: str, result: Result, seconds: float, log: str) -> None:
-        lines = [*(f"ran {path}" for path in result.paths), *result.notes, *result.goals]
-        if result.verdict == "FAILED":
-            lines += [f"| {line}" for line in log.splitlines()[-15:]]
-        with self.lock:
-            self.results[name] = result
-            self.say(f"{_line(name, result)} ({seconds:.0f} s)", *(" " * 9 + s for s in lines))
-            record = {"step": name, "seconds": round(seconds, 1), **asdict(result)}
-            self._append("results.jsonl", json.dumps(record))
-            self._append("log.txt", f"==== {name}\n{log}")
-
-    def close(self) -> int:
-        """Sum up, and give the exit code."""
-        results = self.results.values()
-        others = [_line(name, each) for name, each in self.results.items() if each.verdict != "ok"]
-        goals = [goal for each in results for goal in each.goals]
-        passed = f"{len(results) - len(others)} of {len(results)} steps passed"
-        self.say("", *goals, *others, f"{passed}. The reports are in {self.folder}")
-        return int(bool(others))
-
-    def _append(self, name: str, text: str) -> None:
-        with (self.folder / name).open("a", encoding="utf-8") as file:
-            print(text, file=file)
-
-
-def _line(name: str, result: Result) -> str:
-    return f"{result.verdict:9}{name}: {result.reason}"
 
 
 def run(step: Step, machine: Machine, deadline: float) -> tuple[Result, str]:

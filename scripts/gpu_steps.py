@@ -6,11 +6,12 @@ import json
 import math
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from gpu_report import Machine, Result
 
 PARTS = ("suite", "train", "bench")
 LEAST_TOP1 = 50
@@ -21,33 +22,6 @@ ONE_LAYER = {
     "pat_nano": ("depths=[1]", "heads=[1]", "pattern_stages=1"),
 }
 TRAINER_NEEDS = ("pydantic", "tomli_w", "torchvision", "safetensors", "matplotlib")
-
-
-class Machine(NamedTuple):
-    name: str
-    backend: str
-    jobs: int
-    rehearsal: bool = False
-    dtype: str = "bfloat16"
-    batch: int = 1
-
-    @property
-    def device(self) -> str:
-        return "cpu" if self.rehearsal else "cuda"
-
-    def flags(self) -> list[str]:
-        return ["--device", self.device, "--backend", self.backend]
-
-
-@dataclass
-class Result:
-    verdict: str
-    """`ok`, `FAILED` or `NOT RUN`."""
-    reason: str
-    paths: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    goals: list[str] = field(default_factory=list)
-    figures: Any = None
 
 
 Work = Callable[[Machine, Path], Result]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from gpu_steps import Machine, Result
+from gpu_report import Machine, Result
 
 import graphattn as ga
 from graphattn.core.backends.dispatch import BACKENDS

@@ -96,6 +96,7 @@ def test_falls_back(device):
 """
 
 
+@pytest.mark.slow
 def test_the_suite_fails_on_a_skip_or_a_failed_first_use(tmp_path):
     (tmp_path / "test_it.py").write_text(SUITE)
     (tmp_path / "conftest.py").write_bytes((ROOT / "tests/conftest.py").read_bytes())

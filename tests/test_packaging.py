@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LINKED = ("patterns", "cli")
-HEAVY = {"torch", "dgl", "numba", "triton", "matplotlib", "timm"}
+HEAVY = {"torch", "dgl", "numba", "triton", "matplotlib", "timm", "transformers", "torch_geometric"}
 
 
 def python(*arguments, cwd=ROOT, **environment):
@@ -51,6 +51,7 @@ def build_wheel(folder, real_links):
     return zipfile.ZipFile(next(folder.glob("*-py3-none-any.whl")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("real_links", [True, False])
 def test_the_wheel_holds_every_file_under_one_name(tmp_path, real_links):
     expected = {
@@ -73,6 +74,7 @@ def test_a_clone_without_links_runs_where_it_lies(tmp_path):
     assert "s U U U U s" in python(*command.split(), cwd=tmp_path, PYTHONPATH=path)
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_beside_a_users_own_patterns_and_cli(tmp_path):
     site, work = tmp_path / "site", tmp_path / "work"
     build_wheel(tmp_path, real_links=False).extractall(site)

@@ -31,7 +31,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [lint docs gpu-rehearsal, test-lowest]
+        targets: [lint docs gpu-rehearsal, test-triton-lowest test-natten, test-lowest]
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:

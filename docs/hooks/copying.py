@@ -38,6 +38,8 @@ def on_page_content(content, **_):
         classes, shown = block["classes"].split(), DOCTEST_FLAG.sub("", block["code"])
         text = html.unescape(re.sub(r"<[^>]+>", "", shown))
         notes = [block["why"][0].upper() + block["why"][1:]] if block["why"] else []
+        # Untitled plain text is there to be read, but for a notebook's cell, which has no lexer.
+        is_picture = "language-text" in classes and not block["title"]
         if text.startswith(">>> "):
             examples = doctest.DocTestParser().get_examples(text)
             text = "".join(example.source for example in examples if not example.exc_msg)
@@ -46,7 +48,7 @@ def on_page_content(content, **_):
             text = "\n".join([*imports, text])
             if "+SKIP" in block["code"]:
                 notes.append("Needs the data, files or library that it names")
-        elif "doc-signature" in classes or ("language-text" in classes and not block["title"]):
+        elif "doc-signature" in classes or (is_picture and not text.startswith(("%", "!"))):
             classes.append("no-copy")
         elif "language-console" in classes:
             text = "\n".join(re.findall(r"^\$ ((?:.*\\\n)*.*)", text, re.MULTILINE))

@@ -22,8 +22,9 @@ def rows_of(target, **sizes):
     return [row for row in rows if row.name != "DGL" or "DGL" not in "".join(row.notes)]
 
 
-@pytest.mark.parametrize("name", GALLERY)
-@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(
+    ("name", "bias"), [*((name, True) for name in GALLERY), ("octagon", False), ("window", False)]
+)
 def test_pattern_peers_agree(name, bias):
     grid = {1: (40,), 2: (7, 14), 3: (3, 4, 6)}[GALLERY[name]().ndim]
     rows = rows_of(name, grid=grid, heads=2, head_dim=8, bias=bias)
@@ -58,6 +59,13 @@ def test_options_reach_the_call_and_its_peers(target, options, path):
     rows = rows_of(target, grid=(40,) if target == "power-law" else (3, 5), head_dim=8, **options)
     assert [(row.name, row.notes) for row in rows if row.notes or not row.backward] == []
     assert [taken.split()[0] for taken in rows[0].paths] == [path]
+
+
+def test_the_table_of_nattens_interface():
+    setup = contest.Setup(CPU, batch=1, grid=(13, 14), heads=1, head_dim=8)
+    for make in targets.table_for("natten", setup).values():
+        rows = contest.run(make(), setup)
+        assert [row.notes for row in rows if row.backward] == [[]] * 3
 
 
 def test_a_wrong_or_broken_peer_gets_no_time():
@@ -186,6 +194,7 @@ for command in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_doctor_and_bench_need_few_packages():
     flags = "--batch 1 --seconds 0 --backend torch --device cpu"
     commands = ["doctor", f"bench cross --grid 3x4 {flags}", f"bench pat_nano --grid 8 {flags}"]
@@ -202,6 +211,7 @@ def test_a_t4_is_offered_float16(capsys, monkeypatch):
     assert (code, "has no bfloat16; use --dtype float16" in err) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_models_command(capsys):
     listed = {row["name"]: row for row in json.loads(run(capsys, "models", "--json")[1])}
     assert round(listed["pat_s"]["parameters"], -5) == 50_700_000

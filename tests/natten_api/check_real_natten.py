@@ -1,17 +1,11 @@
-"""Against NATTEN itself, which `make test-all` installs."""
+"""Against NATTEN itself. `make test-natten` installs it and runs this; `make test` does not."""
 
+import natten as real
 import pytest
 import torch
 from natten_api import oracle
 
 from graphattn import natten
-
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def real():
-    return pytest.importorskip("natten", minversion="0.21")
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +14,8 @@ def _without_compiling():
         yield
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_forward_pass_matches(real, seed):
+@pytest.mark.parametrize("seed", range(120))
+def test_the_forward_pass_matches(seed):
     ndim, tensors, options = oracle.case(seed)
     values = [name for name in tensors if "value" in name]
     parts = [  # on a CPU, NATTEN needs values as wide as the keys
@@ -34,7 +28,7 @@ def test_the_forward_pass_matches(real, seed):
 
 
 @pytest.mark.parametrize("grid", [(13,), (7, 9), (6, 7, 8)])
-def test_a_state_dict_loads_and_means_the_same(real, grid):
+def test_a_state_dict_loads_and_means_the_same(grid):
     name = f"NeighborhoodAttention{len(grid)}D"
     theirs, ours = (getattr(package, name)(32, 2, 3, 2, 2) for package in (real, natten))
     ours.load_state_dict(theirs.state_dict())
