@@ -54,5 +54,17 @@ def power_law(nodes: int, links: int = 10) -> Tensor:
     return _both_ways(torch.randperm(nodes, generator=torch.Generator().manual_seed(0))[edges.T])
 
 
+def molecules(count: int) -> Tensor:
+    """A batch of made-up molecules: trees of 15 to 35 atoms, each with two more bonds for rings."""
+    generator, bonds, first = np.random.default_rng(0), [], 0
+    for atoms in generator.integers(15, 36, count):
+        molecule = nx.empty_graph(atoms)
+        molecule.add_edges_from((i, generator.integers(max(i - 3, 0), i)) for i in range(1, atoms))
+        molecule.add_edges_from((i, i + 5) for i in generator.choice(atoms - 5, 2, replace=False))
+        bonds.append(first + np.array(molecule.edges))
+        first += atoms
+    return _both_ways(torch.from_numpy(np.concatenate(bonds).T))
+
+
 def _both_ways(edges: Tensor) -> Tensor:
     return torch.cat([edges, edges.flip(0)], dim=1)

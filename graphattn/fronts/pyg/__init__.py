@@ -1,0 +1,1 @@
+"""PyTorch Geometric's layers, with their messages passed by the fused kernels."""
