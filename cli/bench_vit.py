@@ -62,8 +62,7 @@ def run(
         )
         for row in rows
     ]
-    show_table(("", "seconds", "speed", "patches", "worst image", "class token"), table, "<>>>>>")
-    show(
-        "\nThe last three columns are cosines with the original's features. Seconds are the median"
-    )
+    header = "", "seconds", "speed", "patch cosine", "worst image's", "class token's"
+    show_table(header, table, "<>>>>>")
+    show("\nThe cosines are with the original's features. Seconds are the median")
     show("and the interquartile range, end to end, with the same linear layers in every row.")

@@ -178,8 +178,6 @@ def dinov2(machine: Machine, folder: Path) -> Result:
     import transformers
     from PIL import Image
 
-    from graphattn.core.graphs.builders.routed import exact_count
-
     side, heads, layers, rounds = (6, 1, 1, 1) if machine.rehearsal else (148, 6, 12, 9)
     config = transformers.Dinov2Config(
         hidden_size=64 * heads, num_attention_heads=heads, num_hidden_layers=layers, image_size=518
@@ -189,7 +187,7 @@ def dinov2(machine: Machine, folder: Path) -> Result:
     transformers.BitImageProcessor().save_pretrained(folder)
     noise = torch.randint(256, (side, side, 3), dtype=torch.uint8)
     Image.fromarray(noise.numpy()).save(image := folder / "noise.png")
-    exact = side if machine.rehearsal else exact_count(None, side * side)
+    exact = side if machine.rehearsal else 7 * side  # random weights would fail any check
     flags = ["--size", str(14 * side), "--exact", str(exact), *["--image", str(image)] * rounds]
     code, out, paths = _command(
         "bench", f"hf/{folder}", *flags, *machine.flags(), "--dtype", machine.dtype, "--json"

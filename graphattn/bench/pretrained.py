@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphattn.core.graphs.builders.routed import Routed, exact_count
+from graphattn.core.graphs.builders.routed import TOLERANCE, Routed
 from graphattn.core.layers.linear import quickly
 from graphattn.errors import InputError, by
 from graphattn.fronts.conversion.convert import convert, patch_projection
@@ -19,6 +19,7 @@ from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models import baseline, huggingface
 
 LEAST_ROUNDS = 3
+OTHER_TOLERANCES = TOLERANCE / 2, TOLERANCE * 2
 
 
 class Features(NamedTuple):
@@ -46,7 +47,7 @@ class ViT:
         family = huggingface if name.startswith(huggingface.PREFIX) else baseline
         _, self.mean, self.std = family.expected_input(name)
         self.net: nn.Module = family.backbone(name).eval().to(device, dtype)
-        self.patch: tuple[int, ...] = patch_projection(self.net).stride  # type: ignore[assignment]
+        self.patch = patch_projection(self.net).stride
         self.device, self.dtype = device, dtype
 
     def grid(self, size: Sequence[int]) -> tuple[int, int]:
@@ -90,14 +91,15 @@ def compare(
     exacts: Sequence[int] = (),
     backend: str = "auto",
 ) -> list[Row]:
-    """The original, the default routing with less and more of it exact, and a smaller image."""
+    """The original, routing with each of `exacts` or else three tolerances, and a smaller image."""
     rows, columns = vit.grid(size)
-    cells = rows * columns
-    default = exact_count(None, cells)
     contestants: dict[str, tuple[nn.Module, tuple[int, int]]] = {"original": (vit.net, size)}
-    for exact in exacts or (max(default // 2, 1), default, min(2 * default, cells)):
-        name = f"Routed({exact})" + ", the default" * (exact == default)
-        contestants[name] = convert(vit.net, Routed(exact), backend=backend), size
+    builders = {f"Routed({exact})": Routed(exact) for exact in exacts} or {
+        "Routed()": Routed(),
+        **{f"Routed(tolerance={own})": Routed(tolerance=own) for own in OTHER_TOLERANCES},
+    }
+    for name, builder in builders.items():
+        contestants[name] = convert(vit.net, builder, backend=backend), size
     if not exacts:
         small = max(rows * 3 // 4, 1) * vit.patch[0], max(columns * 3 // 4, 1) * vit.patch[1]
         contestants[f"original at {by(small)}"] = vit.net, small

@@ -1,6 +1,7 @@
 """A trained run as an ONNX file, checked in onnxruntime before it is written."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphattn.core.graphs.builders import KNN, Routed, TopK
+from graphattn.core.graphs.builders.routed import recorded_budgets
 from graphattn.errors import InputError
+from graphattn.fronts.conversion.convert import builders_of
 from graphattn.support.files import write_atomically
 from graphattn.support.printing import hushed
 from graphattn.version import __version__
@@ -21,7 +24,7 @@ from graphattn.vision.models.store import ImageClassifier, load_classifier
 OPSET = 18
 TRACED_BATCH = 2
 TOLERANCE = 1e-4
-TOP_K_TOLERANCE = 1e-2  # rounding alone swaps two nearly tied scores, and then an edge differs
+PICKING_TOLERANCE = 1e-2  # rounding alone swaps two nearly tied scores, and then an edge differs
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,16 @@ class Exported:
     differences: dict[str, float]
 
 
-def export(run: str | Path, output: str | Path | None = None) -> Exported:
+def export(
+    run: str | Path, output: str | Path | None = None, examples: Sequence[str | Path] = ()
+) -> Exported:
     """Write a run's model as ONNX, from `images` `(batch, channels, height, width)` to `logits`.
 
     Args:
         run: A run folder, or its `model.safetensors`.
         output: An `.onnx` file. By default, `model.onnx` beside the model.
+        examples: Images on which `Routed()` picks the budgets that the file keeps. By default, the
+            generated ones of the check.
 
     Raises:
         InputError: The model does not export, or the file does not compute what the model does.
@@ -48,6 +55,7 @@ def export(run: str | Path, output: str | Path | None = None) -> Exported:
     _check_tools()
     classifier = load_classifier(run)
     path = _destination(Path(run).expanduser(), output)
+    _fix_budgets(classifier, examples)
     content = _as_onnx(classifier)
     differences = _verify(content, classifier)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,6 +79,24 @@ def _destination(run: Path, output: str | Path | None) -> Path:
     if path.suffix.lower() != ".onnx":
         raise InputError(f"the output's name must end in .onnx, got {path}")
     return path
+
+
+def _fix_budgets(classifier: ImageClassifier, examples: Sequence[str | Path]) -> None:
+    """Give each head that checks itself the largest budget that it picks on the examples."""
+    view = classifier.preprocessing
+    batches = [view.read(path) for path in examples] or _probes(view).values()
+    with torch.no_grad(), recorded_budgets(_builders(classifier.model)) as chosen:
+        for images in batches:
+            classifier.model(images)
+    for builder, budgets in chosen.items():
+        most = budgets.amax(0).tolist()
+        builder.exact, builder.tolerance = tuple(most) if most[1:] else most[0], None
+
+
+def _builders(model: nn.Module) -> list[nn.Module]:
+    """Those that pick edges from the data."""
+    modules = [*model.modules(), *builders_of(model)]
+    return [module for module in modules if isinstance(module, TopK | KNN | Routed)]
 
 
 def _as_onnx(classifier: ImageClassifier) -> bytes:
@@ -126,6 +152,7 @@ def _verify(content: bytes, classifier: ImageClassifier) -> dict[str, float]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session, differences = None, {}
+    tolerance = PICKING_TOLERANCE if _builders(classifier.model) else TOLERANCE
     for kind, images in _probes(classifier.preprocessing).items():
         with torch.no_grad():
             expected = classifier.model(images)
@@ -138,18 +165,13 @@ def _verify(content: bytes, classifier: ImageClassifier) -> dict[str, float]:
             raise InputError(f"onnxruntime cannot run the export on {kind}: {error}") from None
         same_shape = logits.shape == expected.shape
         differences[kind] = float((logits - expected).abs().max()) if same_shape else torch.inf
-        allowed = _tolerance(classifier.model) * max(1.0, float(expected.abs().max()))
+        allowed = tolerance * max(1.0, float(expected.abs().max()))
         if not differences[kind] <= allowed:
             raise InputError(
                 f"the export's logits differ from the model's by {differences[kind]:.2g} on "
                 f"{kind}, where {allowed:.2g} is allowed, so nothing was written"
             )
     return differences
-
-
-def _tolerance(model: nn.Module) -> float:
-    picks = any(isinstance(module, TopK | KNN | Routed) for module in model.modules())
-    return TOP_K_TOLERANCE if picks else TOLERANCE
 
 
 def _probes(view: Preprocessing) -> dict[str, Tensor]:

@@ -25,7 +25,7 @@ def test_it_is_the_choice_of_torch(device, planes, grid, leaders, size, padded):
     if padded:
         mask = (torch.rand(planes[0], nodes) < 0.6).to(device)
         q, k = (x.masked_fill(~mask[:, None, :, None], torch.nan) for x in (q, k))
-    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, device)[0], leaders, size, 2)
+    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, device)[0], leaders, size)
     (members, ranking), (expected, expected_ranking) = triton.route(asked), routing.choose(asked)
     assert torch.equal(members.sort().values, expected.sort().values)
     assert torch.equal(ranking.sort().values, expected_ranking.sort().values)

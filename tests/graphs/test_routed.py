@@ -10,7 +10,8 @@ from graphattn.core.backends import numba
 from graphattn.core.backends.routed import Question
 from graphattn.core.backends.torch import routing
 from graphattn.core.forms.routed import tiles_of
-from graphattn.core.graphs.builders.routed import exact_count
+from graphattn.core.graphs.builders.routed import recorded_budgets
+from graphattn.core.graphs.builders.stored import as_trained, graph_data
 from graphattn.core.graphs.graph import form_of
 
 GRIDS = [((150,), 0), ((11, 19), 2), ((2, 5, 13), 1)]
@@ -78,11 +79,11 @@ def test_the_fused_choice_is_that_of_torch(grid, leaders, dim, size, padded, thr
     threads(4)
     q, k, _ = (x.detach() for x in features(grid, leaders, dim=dim))
     mask = torch.rand(2, q.shape[2]) < 0.6 if padded else None
-    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, q.device)[0], leaders, size, 3)
+    asked = Question(q, k, mask, mask, tiles_of(grid, leaders, q.device)[0], leaders, size)
     (members, ranking), (expected, expected_ranking) = numba.route(asked), routing.choose(asked)
     assert torch.equal(members.sort().values, expected.sort().values)
     assert (ranking.sort().values == torch.arange(members.shape[2])).all()
-    assert torch.equal(ranking[..., :3].sort().values, expected_ranking[..., :3].sort().values)
+    assert torch.equal(ranking[..., :3], expected_ranking[..., :3])
 
 
 def test_clustered_keys_are_heard_as_if_exactly():
@@ -118,15 +119,112 @@ def test_a_sample_of_nothing_but_padding_and_an_empty_batch(backend):
     assert layer(x[:0]).shape == (0, 9, 13, 16)
 
 
-def test_the_default_grows_and_covers_small_grids():
-    counts = [exact_count(None, side**2) for side in (16, 32, 37, 74, 148)]
-    assert counts[:2] == [256, 1024]
-    assert 512 <= counts[2] <= counts[3] < counts[4] < 1200
-    assert exact_count(0.25, 400) == 100
-    q, k, _ = features((5, 9), 1)
-    assert torch.equal(ga.Routed()(q, k, (5, 9)).to_dense(), torch.ones(46, 46))
-    with pytest.raises(ValueError, match=r"exact must be a count.*got 1\.5"):
-        ga.Routed(1.5)
+def unequal_heads(grid=(30, 40)):
+    """Head 0 attends to a few near keys, head 1 evenly, and head 2 to one key anywhere."""
+    places = torch.cartesian_prod(*map(torch.arange, grid)).float()
+    angles = places @ torch.randn(2, 8) / 4
+    near = torch.cat([angles.sin(), angles.cos()], 1) * 4
+    q, k, v = torch.randn(3, 2, 3, len(places), 16)
+    q[:, 0], k[:, 0], q[:, 1], q[:, 2] = near, near, q[:, 1] / 100, q[:, 2] * 5
+    q[1, 0] /= 100  # in the second sample, head 0 attends evenly too
+    return q, k, v
+
+
+def relative_errors(out, exact):
+    return ((out - exact).square().mean((2, 3)) / exact.square().mean((1, 2, 3))[:, None]).sqrt()
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_check_gives_each_sample_and_head_the_budget_that_it_needs(padded):
+    q, k, v = unequal_heads()
+    real = torch.arange(1200).expand(2, -1) < (1100 if padded else 1200)
+    exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, real[:, None, None])
+    found = {}
+    for tolerance in (0.01, 0.1):
+        builder = ga.Routed(tolerance=tolerance)
+        with recorded_budgets([builder]) as budgets:
+            graph = builder(q, k, (30, 40), mask=real).masked(real)
+            out = ga.attention(q, k, v, graph)
+        assert relative_errors(out[:, :, :1100], exact[:, :, :1100]).max() < 2 * tolerance
+        found[tolerance] = budgets[builder]
+    (near, even, scattered), (also_even, _, _) = found[0.1].tolist()
+    assert even == also_even < near < scattered == 1200
+    assert found[0.01][0, 0] > near
+    assert_close(out[:, 2, :1100], exact[:, 2, :1100], atol=1e-4, rtol=0)
+
+
+def test_a_checked_call_repeats_and_is_the_same_alone_and_on_the_reference():
+    q, k, v = (x.requires_grad_() for x in unequal_heads())
+
+    def compute(backend, samples=slice(None)):
+        graph = ga.Routed()(q[samples], k[samples], (30, 40))
+        return ga.attention(q[samples], k[samples], v[samples], graph, backend=backend)
+
+    state, out = torch.get_rng_state(), compute("auto")
+    assert torch.equal(out, compute("auto"))
+    assert torch.equal(state, torch.get_rng_state())
+    assert_close(compute("auto", slice(1, 2)), out[1:], atol=1e-5, rtol=0)
+    assert_agrees(compute, [q, k, v], "auto")
+    weights = ga.attention(q, k, v, ga.Routed()(q, k, (30, 40)), return_weights=True)[1]
+    assert_close(weights.to_dense() @ v, out, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_compiled_check_chooses_as_the_eager_one():
+    def attend(q, k, v):
+        return ga.attention(q, k, v, ga.Routed()(q, k, (30, 40)))
+
+    inputs = unequal_heads()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*inputs), attend(*inputs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "dtype", "device", "dense"),
+    [
+        (1024, torch.float32, "cpu", True),
+        (1025, torch.float32, "cpu", False),
+        (2048, torch.bfloat16, "cpu", True),
+        (2049, torch.bfloat16, "cpu", False),
+        (19_999, torch.float32, "meta", True),
+        (20_000, torch.float32, "meta", False),
+    ],
+)
+def test_a_call_that_would_gain_nothing_is_dense(nodes, dtype, device, dense):
+    q = torch.zeros(1, 1, nodes, 4, dtype=dtype, device=device)
+    assert ("routed" not in repr(ga.Routed()(q, q))) == dense
+
+
+@pytest.mark.parametrize(
+    ("exact", "side", "counts"),
+    [("sqrt", 32, [1024]), ("sqrt", 40, [517]), (0.25, 20, [100]), ([10, 400], 20, [10, 400])],
+)
+def test_a_fixed_budget_is_what_a_node_hears_key_by_key(exact, side, counts):
+    q, k, _ = features((side, side), 0, 1, len(counts))
+    heard = ga.Routed(exact)(q, k, (side, side)).to_dense().sum(-1).amax(-1)
+    assert heard.flatten().tolist() == counts
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"exact": 1.5}, r"exact must be a count.*got 1\.5"),
+        ({"exact": [8, 8]}, "2 budgets for 3 heads"),
+        ({"tolerance": 0}, "above 0 and at most 1, got 0"),
+        ({"tolerance": math.nan}, "got nan"),
+        ({"exact": 8, "tolerance": 0.1}, "not both"),
+    ],
+)
+def test_wrong_budgets_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        ga.Routed(**arguments)(*features((5, 9), 0)[:2])
+
+
+def test_a_stored_graph_keeps_the_budget_that_it_trained_with():
+    released = ["routed", [{"name": "routed"}, "knn"], {"name": "routed", "exact": 16}]
+    fixed = {"name": "routed", "exact": "sqrt"}
+    assert as_trained(released) == [fixed, [fixed, "knn"], released[2]]
+    assert as_trained(graph_data("routed")) == {"name": "routed", "tolerance": 0.07}
 
 
 def test_the_torch_path_holds_no_nodes_by_nodes_matrix():

@@ -1,34 +1,30 @@
 import copy
-import inspect
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import peft
 import pytest
 import timm
 import torch
 import transformers as hf
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, remove_hook_from_module
 from torch.testing import assert_close
 
 import graphattn as ga
 from graphattn.errors import InputError
+from graphattn.fronts.conversion.convert import apply_conversion, conversion_of
+from graphattn.fronts.conversion.transformers_models import SAVED_NAME
 from graphattn.patterns import causal, neighbourhood, window
 
 GRID = (5, 9)
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 SMALL |= {"intermediate_size": 32, "image_size": 16}
-TIMM_OPTIONS = {*inspect.signature(timm.models.VisionTransformer).parameters}
-TIMM_OPTIONS |= {"features_only", "out_indices"}
-
-# The oldest versions that we take lack some of what is tested here.
-needs_masks = pytest.mark.skipif(
-    "attention_mask" not in inspect.getsource(hf.Dinov2Model.forward), reason="its DINOv2 has none"
-)
+PADDING = (torch.arange(46) % 4 != 3).expand(2, -1)
 
 
 def from_timm(name="test_vit", **options):
-    if not timm.is_model(name) or not options.keys() <= TIMM_OPTIONS:
-        pytest.skip(f"timm {timm.__version__} cannot make this model")
     sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 16}
     return lively(timm.create_model(name, dynamic_img_size=True, **sizes | options))
 
@@ -140,11 +136,14 @@ def test_a_large_kernel_that_cuts_the_grid_is_not_taken_for_a_covering_one():
     agree(ga.convert(model, window(8))(x), model(x, attn_mask=window_mask(GRID, 1, size=8)))
 
 
+@pytest.mark.slow
 def test_it_compiles_whole():
     local = ga.convert(from_timm(depth=1), graph=window(3))
-    compiled = torch.compile(local, backend="eager", fullgraph=True)
+    local.set_grad_checkpointing()
+    compiled = torch.compile(local, fullgraph=True)
     for grid in ((5, 9), (9, 5)):
-        agree(compiled(images(grid)), local(images(grid)))
+        outputs = compiled(images(grid)), local(images(grid))
+        agree(*((out, torch.autograd.grad(out.sum(), local.cls_token)) for out in outputs))
 
 
 def test_threads_each_keep_their_grid():
@@ -156,7 +155,7 @@ def test_threads_each_keep_their_grid():
     def meet(module, inputs):
         both.wait()
 
-    local.blocks.register_forward_pre_hook(meet)
+    local.blocks[0].register_forward_pre_hook(meet)
     with ThreadPoolExecutor(2) as pool:
         agree(list(pool.map(local, inputs)), expected)
 
@@ -171,10 +170,13 @@ def test_checkpointed_gradients_are_right_after_two_grids_of_as_many_cells(model
     switches = ("set_grad_checkpointing", "activation_checkpointing_enable")
     switches += ("gradient_checkpointing_enable",)
     next(getattr(local, name) for name in switches if hasattr(local, name))()
+    norm, calls = next(m for name, m in local.named_modules() if name.endswith("norm2")), []
+    norm.register_forward_pre_hook(lambda *_: calls.append(1))
     agree(
         gradients(local, lambda x, grid: tokens(local, x)),
         gradients(model, lambda x, grid: masked_by_force(model, x, window_mask(grid, 1))),
     )
+    assert len(calls) == 4
 
 
 @pytest.mark.parametrize("layers", [1, -1, [1], slice(1, None), range(1, 2)])
@@ -193,7 +195,6 @@ def test_a_list_of_graphs_is_like_converting_layer_by_layer(model):
     )
 
 
-@needs_masks
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_a_padding_mask_holds_in_converted_and_other_layers(implementation):
     model, x = from_transformers(attn_implementation=implementation), images()
@@ -212,8 +213,7 @@ def test_any_mask_combines_with_the_graph():
     local = ga.convert(model, window(3))
     added = torch.randn(2, 2, 46, 46)
     agree(tokens(local, x, added), tokens(model, x, added.masked_fill(~edges, -torch.inf)))
-    if "is_causal" in inspect.signature(model.forward).parameters:
-        agree(local(x, is_causal=True), model(x, attn_mask=edges.tril()))
+    agree(local(x, is_causal=True), model(x, attn_mask=edges.tril()))
     assert local(x, attn_mask=~edges).isfinite().all()  # nobody hears anybody
     with pytest.raises(InputError, match=r"broadcast to \(2, 2, 46, 46\), got \(2, 46\)"):
         local(x, attn_mask=torch.ones(2, 46, dtype=torch.bool))
@@ -230,11 +230,18 @@ def test_top_k_hears_its_picks_and_the_class_token():
     assert sparse(x).attentions is None
 
 
-def test_a_vit_inside_another_model_is_found():
+def clip():
     text = {key: SMALL[key] for key in SMALL if key not in ("patch_size", "image_size")}
-    clip = lively(hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=SMALL)))
-    inputs = {"input_ids": torch.tensor([[1, 2, 3]]), "pixel_values": images((4, 4))}
-    before, after = clip(**inputs), ga.convert(clip, window(2))(**inputs)
+    config = hf.CLIPConfig(text_config=text | {"vocab_size": 9}, vision_config=SMALL)
+    return lively(hf.CLIPModel(config))
+
+
+def clip_inputs():
+    return {"input_ids": torch.tensor([[1, 2, 3]]), "pixel_values": images((4, 4))}
+
+
+def test_a_vit_inside_another_model_is_found():
+    before, after = clip()(**clip_inputs()), ga.convert(clip(), window(2))(**clip_inputs())
     assert torch.equal(after.text_embeds, before.text_embeds)
     assert not torch.allclose(after.image_embeds, before.image_embeds, atol=1e-3)
 
@@ -242,10 +249,182 @@ def test_a_vit_inside_another_model_is_found():
     agree(ga.convert(backbone, window(9))(images()), backbone(images()))
 
 
-def test_save_pretrained_writes_the_original_model(tmp_path):
+def test_a_routed_model_is_saved_as_the_original(tmp_path):
     model = from_transformers()
-    ga.convert(model, window(3)).save_pretrained(tmp_path)
+    ga.convert(ga.convert(model, window(3)), ga.Routed(10)).save_pretrained(tmp_path)
+    assert "graphattn" not in (tmp_path / "config.json").read_text()
     agree(tokens(hf.AutoModel.from_pretrained(tmp_path), images()), tokens(model, images()))
+
+
+@pytest.mark.parametrize("options", [{}, {"attn_implementation": "eager"}])
+@pytest.mark.parametrize("name", ["Dinov2", "ViT", "SiglipVision"])
+def test_a_saved_pattern_comes_back_and_is_saved_again(name, options, tmp_path):
+    local = again = ga.convert(from_transformers(name), window(3), layers=1)
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        again.save_pretrained(folder)
+        assert json.loads((folder / "config.json").read_text())["attn_implementation"] == SAVED_NAME
+        again = type(from_transformers(name)).from_pretrained(folder, **options)
+        assert conversion_of(again) == [None, window(3).to_dict()]
+        agree(tokens(again, images()), tokens(local, images()))
+
+
+def test_a_saved_pattern_inside_another_model_comes_back(tmp_path):
+    local = again = ga.convert(clip(), window(2))
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        again.save_pretrained(folder)
+        assert json.loads((folder / "config.json").read_text())["attn_implementation"] == SAVED_NAME
+        again = hf.CLIPModel.from_pretrained(folder)
+        agree(again(**clip_inputs()).logits_per_image, local(**clip_inputs()).logits_per_image)
+
+
+def test_a_saved_graph_that_cannot_come_back_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    model = from_transformers()
+    finished = ga.Graph.from_pattern(window(3), GRID, global_tokens=1)
+    ga.convert(model, finished).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="graphattn = None in its configuration"):
+        hf.AutoModel.from_pretrained(tmp_path)
+    stock = hf.AutoModel.from_pretrained(tmp_path, graphattn=None)
+    agree(tokens(stock, images()), tokens(model, images()))
+
+    monkeypatch.delitem(hf.AttentionInterface._global_mapping, SAVED_NAME)  # as before the import
+    with pytest.raises(ValueError, match=r"import graphattn\.transformers before loading"):
+        hf.AutoModel.from_pretrained(tmp_path)
+
+
+def test_a_conversion_is_plain_data(model):
+    assert conversion_of(model) is None
+    graphs = [["cross", ga.Routed(9)], ga.TopK(5)]
+    for converted in (ga.convert(model), ga.convert(model, graphs), ga.convert(model, "knn", 1)):
+        data = json.loads(json.dumps(conversion_of(converted)))
+        again = apply_conversion(model, data)
+        assert conversion_of(again) == data
+        assert torch.equal(tokens(again, images()), tokens(converted, images()))
+    with pytest.raises(InputError, match="Fixed cannot be stored"):
+        conversion_of(ga.convert(model, ga.Graph.full(46)))
+
+
+def test_the_grid_follows_a_new_patch_size_or_stride():
+    model, x = from_timm(), images((6, 10))
+    local = ga.convert(model, window(2))
+    local(x)
+    for net in (model, local):
+        net.set_input_size(patch_size=8)
+    agree(local(x), model(x, attn_mask=window_mask((3, 5), 1, size=2)))
+    for net in (model, local):
+        net.patch_embed.proj.stride = 4, 4
+    agree(local(x), model(x, attn_mask=window_mask((5, 9), 1, size=2)))
+
+
+def test_layers_called_by_themselves_never_take_an_earlier_grid():
+    model, x = from_timm(), torch.randn(2, 46, 32)
+    local = ga.convert(model, window(3))
+    local(images())
+    with pytest.raises(InputError, match="call the whole model"):
+        local.blocks(x)
+    finished = ga.convert(model, ga.Graph.from_pattern(window(3), GRID, global_tokens=1))
+    agree(finished.blocks[0](x), model.blocks[0](x, attn_mask=window_mask(GRID, 1)))
+    assert torch.equal(ga.convert(model).blocks(x), model.blocks(x))
+
+
+PEFT = {  # a linear map, the patch convolution, the patch embedding and a block
+    from_timm: ("qkv", "patch_embed.proj", "patch_embed", "blocks.1"),
+    from_transformers: ("fc1", "projection", "patch_embeddings", "layer.1"),
+}
+
+
+@pytest.mark.parametrize("convert_first", [True, False])
+@pytest.mark.parametrize("saved", [None, 2, 3])
+@pytest.mark.parametrize("make", PEFT)
+def test_peft_keeps_a_conversion(make, saved, convert_first):
+    names, model = PEFT[make], make()
+    config = peft.LoraConfig(
+        target_modules=list(names[: 1 if saved else 2]),
+        modules_to_save=[names[saved]] if saved else None,
+    )
+    expected = masked_by_force(model, images(), window_mask(GRID, 1)[None, None])
+    if convert_first:
+        tuned = peft.get_peft_model(ga.convert(model, window(3)), config)
+    else:
+        tuned = ga.convert(peft.get_peft_model(model, config), window(3))
+    out = tuned.forward_features(images()) if make is from_timm else tuned(images())[0]
+    agree(out, expected)
+
+
+def test_accelerates_hooks_keep_a_conversion(model):
+    expected = tokens(ga.convert(model, window(3)), images())
+    for module in list(model.modules()):
+        add_hook_to_module(module, AlignDevicesHook("cpu", io_same_device=False))
+    local = ga.convert(model, window(3))
+    agree(tokens(local, images()), expected)
+    remove_hook_from_module(local, recurse=True)
+    agree(tokens(local, images()), expected)
+
+
+def test_a_subclass_and_a_new_block_keep_working():
+    class Pooled(timm.models.VisionTransformer):
+        def forward_features(self, x):
+            return super().forward_features(x).mean(1)
+
+    model = from_timm()
+    model.__class__ = Pooled
+    local = ga.convert(model, window(3), layers=0)
+    expected = tokens(ga.convert(from_timm(), window(3), layers=0), images()).mean(1)
+    local.blocks[1] = model.blocks[1]
+    assert isinstance(local, Pooled)
+    agree(local.forward_features(images()), expected)
+
+
+@pytest.mark.parametrize("graph", [window(3), ga.Routed(10), "routed"])
+def test_every_layer_gives_the_attention_that_its_output_comes_from(graph):
+    model = from_transformers(attn_implementation="eager")
+    converted = ga.convert(model, graph, layers=[1])
+    out = converted(images(), output_attentions=True)
+    agree(out.last_hidden_state, tokens(converted, images()))
+    first, second = out.attentions
+    agree(first, model(images(), output_attentions=True).attentions[0])
+    assert bool((second == 0).any()) == (graph == window(3))
+    gradients = torch.autograd.grad(out.last_hidden_state.sin().sum(), out.attentions)
+    assert all(gradient.abs().sum() > 0 for gradient in gradients)
+
+
+def compiled_and_counted(model, **options):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=True, **options), graphs
+
+
+@pytest.mark.parametrize("make", [from_timm, from_transformers])
+def test_compiled_routing_with_padding_is_the_eager_one(make):
+    model, keep = make(**{"depth" if make is from_timm else "num_hidden_layers": 1}), PADDING
+    fast = ga.convert(model, ga.Routed(10))
+    mask = keep[:, None, None] if make is from_timm else keep.long()
+
+    def results(run):
+        out = run(images(), mask)
+        return out, torch.autograd.grad(out.sin().sum(), next(fast.parameters()))
+
+    compiled, _ = compiled_and_counted(lambda x, mask: tokens(fast, x, mask))
+    expected = results(lambda x, mask: tokens(fast, x, mask))
+    agree(results(compiled), expected)
+    assert not torch.allclose(expected[0], tokens(model, images(), mask), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "graph", ["routed", window(3), pytest.param(ga.Routed(10), marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_new_image_sizes_compile_no_more_than_for_the_original(graph):
+    model = from_transformers("DINOv3ViT", num_hidden_layers=1)
+    converted = ga.convert(model, graph)
+    compiled, graphs = compiled_and_counted(converted, dynamic=True)
+    for grid in ((5, 9), (9, 5), (6, 7), (11, 7), (7, 13)):
+        agree(compiled(images(grid))[0], converted(images(grid))[0])
+    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize(
@@ -292,6 +471,7 @@ def test_a_graph_is_never_silently_wrong_or_bypassed():
         fixed(images())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
 @torch.no_grad()
 def test_a_covering_window_reproduces_published_models(name):
@@ -321,17 +501,16 @@ def test_a_masked_layer_keeps_its_named_back_end(graph):
 def test_the_default_is_routed_and_a_small_image_is_the_original(name):
     model, x = MODELS[name][0](), images()
     fast, few = ga.convert(model), ga.convert(model, ga.Routed(30))
-    assert "graph=Routed(exact=None)" in repr(fast)
+    assert "graph=Routed(tolerance=0.07)" in repr(fast)
     assert "Routed" not in repr(model)
     assert torch.equal(tokens(fast, x), tokens(model, x))
     assert not torch.equal(tokens(few, x), tokens(model, x))
     assert torch.cosine_similarity(tokens(few, x), tokens(model, x), -1).mean() > 0.98
 
 
-@needs_masks
 def test_a_routed_model_obeys_masks_and_gives_its_attention():
     model, x = from_transformers(), images()
-    fast, keep = ga.convert(model, ga.Routed(10)), (torch.arange(46) % 4 != 3).expand(2, -1)
+    fast, keep = ga.convert(model, ga.Routed(10)), PADDING
     weights = fast(x, attention_mask=keep.long(), output_attentions=True).attentions[0]
     assert torch.equal(weights > 0, keep[:, None, None].expand_as(weights))
     agree(weights.sum(-1), torch.ones(2, 2, 46))

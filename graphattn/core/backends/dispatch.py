@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from graphattn.core.backends import by_head, choices, dgl, numba, reference, routed, triton
+from graphattn.core.backends import budgets, by_head, choices, dgl, numba, reference, routed, triton
 from graphattn.core.backends import torch as plain_torch
 from graphattn.core.backends.call import Call, Own
 from graphattn.core.backends.table import Path
@@ -35,6 +35,7 @@ def check_backend(name: str) -> None:
 
 
 def run(call: Call, backend: str) -> Tensor:
+    call = budgets.checked(call)
     if call.form.parts:
         return by_head.joined(call, [run(part, backend) for part in by_head.split(call)])
     call = call._replace(form=call.form.evaluated(), forced=backend != "auto")

@@ -37,7 +37,6 @@ class Question(NamedTuple):
     leaders: int
     size: int
     """That of a group."""
-    picks: int
 
 
 def new_choice(asked: Question) -> list[Tensor]:
@@ -57,7 +56,7 @@ def as_tiles(call: Call) -> Call:
     call, dropout = ungrouped(call), call.dropout
     assert isinstance(call.score, Dot)
     seats, sizes = form.seats(), form.group_sizes()
-    k, v = (_seated(form, x, seats, sizes) for x in (call.score.k, call.v))
+    k, v = (grouped_rows(form, x, seats, sizes) for x in (call.score.k, call.v))
     if dropout is not None:
         dropout = dropout._replace(sensor_keys=seat_keys(form, dropout))
     tiles = form.by_group(seats, sizes.to(wide(v.dtype)))
@@ -78,7 +77,7 @@ def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
     return torch.cat([keys, keys[:spare], keys[:groups] * _SCRAMBLE])
 
 
-def _seated(form: Routes, x: Tensor, seats: Tensor, sizes: Tensor) -> Tensor:
+def grouped_rows(form: Routes, x: Tensor, seats: Tensor, sizes: Tensor) -> Tensor:
     """The rows of `x` group by group, which a kernel reads faster, and then the groups' means."""
     (batch, heads, sensors, dim), (groups, size) = x.shape, form.members.shape[2:]
     # One copy, from the layout that a layer's features have in memory.

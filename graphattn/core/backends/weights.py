@@ -2,7 +2,7 @@
 
 import torch
 
-from graphattn.core.backends import by_head, reference
+from graphattn.core.backends import budgets, by_head, reference
 from graphattn.core.backends.call import Call, prepared
 from graphattn.core.backends.torch import edges
 from graphattn.core.forms.base import Form
@@ -14,6 +14,7 @@ from graphattn.core.tensors.precision import no_autocast
 
 def weighted_form(call: Call) -> Form:
     """The call's graph, weighted for each sample and head by its coefficients before dropout."""
+    call = budgets.checked(call)
     form, device, batch = call.form.evaluated(), call.v.device, call.v.shape[0]
     sides = form.sides(masks=False)
     if form.parts:
@@ -23,6 +24,7 @@ def weighted_form(call: Call) -> Form:
         if form.shared:
             values = edges.coefficients(call).expand(batch, call.heads, -1)
             return listed(form, *form.edge_list(device), values)
+        form.check_dense()
         if call.key == ("routed", "softmax_sum", "dot"):
             matrix, exists = reference.routed_coefficients(call)
         else:

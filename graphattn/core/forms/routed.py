@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from graphattn.core.forms.base import Form, Grid, Matrices
 from graphattn.core.forms.chosen import Chosen, hearing_all
 from graphattn.core.forms.dense import looped
 from graphattn.core.forms.grouped import present
+from graphattn.core.forms.heads import PerHead
 from graphattn.core.forms.tables import Group
+from graphattn.core.forms.tiles import lay_out
 from graphattn.core.tensors.caching import planned
 from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.tracing import pinned
@@ -31,8 +34,16 @@ class Routes(Form):
     members: Tensor
     """`(batch, heads, groups, size)`: each group's sensors, and −1 where the last one has fewer."""
     ranking: Tensor
-    """`(batch, heads, tiles, groups)`: each tile's groups, those that it picked first."""
+    """`(batch, heads, tiles, groups)`: each tile's groups, those that get most attention first."""
     picks: int
+    """How many groups a tile hears one by one, at most."""
+    sample_picks: Tensor | None = None
+    """`(batch, 1)`, if the samples differ in that: each has from `fewest_picks` to `picks`."""
+    fewest_picks: int = 0
+    tolerance: float | None = None
+    """If there is one, each call of attention chooses its own picks."""
+    budgets: list[Tensor]
+    """What those calls chose, where that could be read: `(batch, heads)` numbers of keys."""
 
     @property
     def home(self) -> torch.device:
@@ -41,9 +52,28 @@ class Routes(Form):
     def batch_tensors(self) -> dict[str, Tensor]:
         return super().batch_tensors() | {"the graph": self.members}
 
-    def of_head(self, head: int, heads: int) -> Form:
+    def of_head(self, head: int, heads: int) -> Self:
         members, ranking = (one_head(x, head, heads) for x in (self.members, self.ranking))
         return dataclasses.replace(self, members=members, ranking=ranking)
+
+    def by_head(
+        self,
+        picks: Sequence[int],
+        sample_picks: Tensor | None = None,
+        fewest_picks: Sequence[int] | None = None,
+    ) -> PerHead:
+        """With those fields for each head. A head that picks every group is full attention."""
+        forms: list[Form] = []
+        for head, (fewest, most) in enumerate(zip(fewest_picks or picks, picks, strict=True)):
+            own = dataclasses.replace(self.of_head(head, len(picks)), picks=most, tolerance=None)
+            if fewest >= self.members.shape[2]:
+                forms.append(lay_out("", self.grid, self.sensor_grid, self.global_tokens))
+            elif sample_picks is not None and fewest < most:
+                each = sample_picks[:, head : head + 1]
+                forms.append(dataclasses.replace(own, sample_picks=each, fewest_picks=fewest))
+            else:
+                forms.append(own)
+        return PerHead(**self.sides(), forms=tuple(forms))
 
     def with_self_loops(self) -> Form:
         return looped(self)
@@ -57,19 +87,27 @@ class Routes(Form):
     def picked_edges(self) -> Chosen:
         picked = self.ranking[..., : self.picks].flatten(2)[..., None]
         exact = self.members.gather(2, picked.expand(-1, -1, -1, self.members.shape[3]))
-        exact = torch.unflatten(exact, 2, (self.ranking.shape[2], self.picks)).flatten(3)
-        return self._tiles([exact], self.sides())
+        exact = torch.unflatten(exact, 2, (self.ranking.shape[2], self.picks))
+        if self.sample_picks is not None:
+            exact = torch.where(self._picked()[..., : self.picks, None], exact, -1)
+        return self._tiles([exact.flatten(3)], self.sides())
 
     def by_group(self, seats: Tensor, group_sizes: Tensor) -> Chosen:
         """All that `dot` hears, with the sensors in the order of `seats` and then the means."""
         (groups, size), leaders = pinned(self.members.shape[2:]), self.global_tokens
         first = leaders + size * self.ranking[..., : self.picks, None]
-        exact = (first + torch.arange(size, device=self.home)).flatten(3)
-        means = leaders + groups * size + self.ranking[..., self.picks :]
+        exact = first + torch.arange(size, device=self.home)
+        means = leaders + groups * size + self.ranking
+        if self.sample_picks is None:
+            means = means[..., self.picks :]
+        else:
+            picked = self._picked()
+            exact = torch.where(picked[..., : self.picks, None], exact, -1)
+            means = torch.where(picked, -1, means)[..., self.fewest_picks :]
         seated = present(seats[:, :, None], self.sensor_mask)[:, :, 0]
         counts = torch.cat([seated, group_sizes], dim=2)
         sides = self.sides() | {"sensors": leaders + groups * (size + 1), "sensor_mask": None}
-        return self._tiles([exact, means], sides | {"sensor_bias": counts.log()})
+        return self._tiles([exact.flatten(3), means], sides | {"sensor_bias": counts.log()})
 
     def seats(self) -> Tensor:
         """`(batch, heads, seats)`: the global tokens, and then `members`."""
@@ -79,6 +117,12 @@ class Routes(Form):
     def group_sizes(self) -> Tensor:
         """`(batch, heads, groups)`: how many real sensors each group has."""
         return present(self.members, self.sensor_mask).sum(-1)
+
+    def _picked(self) -> Tensor:
+        """`(batch, 1, 1, groups)`: which places of the ranking each sample picks."""
+        assert self.sample_picks is not None
+        places = torch.arange(self.members.shape[2], device=self.home)
+        return places < self.sample_picks[..., None, None]
 
     def _tiles(self, sensors: list[Tensor], fields: dict[str, Any]) -> Chosen:
         leaders = self.global_tokens

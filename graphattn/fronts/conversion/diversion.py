@@ -1,7 +1,10 @@
 """What a converted layer computes in place of ordinary attention."""
 
+import contextlib
+import json
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +12,19 @@ from torch import Tensor, nn
 
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.tiles import Tiles
+from graphattn.core.graphs.builders import GraphLike, Routed, Tiled, as_builder
 from graphattn.core.graphs.builders.heads import Heads, Tokens, build
+from graphattn.core.graphs.builders.stored import graph_data
 from graphattn.core.graphs.given import full_form
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import attention
+from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.softmax import masked_softmax
-from graphattn.core.tensors.tracing import is_eager, pinned
+from graphattn.core.tensors.tracing import is_eager, is_exporting, pinned
 from graphattn.errors import InputError, by
-from graphattn.fronts.conversion.grid import GridTracker
+
+Grid = tuple[int, ...] | None
+"""That of the call's patches. It is None for text, and for a layer that is called by itself."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +32,29 @@ class Diversion:
     """Attention on a builder's graph. It is no `nn.Module`, so that the model's tree stays."""
 
     builder: nn.Module
-    tracker: GridTracker
     backend: str
+    data: Any
+    """The graph as a file can hold it, or None if it cannot."""
+    recipe: str | None
+    """JSON from which a built-in builder is made again, inside a compiled model."""
 
+    @staticmethod
+    def on(graph: GraphLike, backend: str = "auto") -> "Diversion":
+        builder, data, recipe = as_builder(graph), None, None
+        if builder.state_dict():
+            raise InputError(
+                f"a converted model keeps its state_dict, so its builder can hold no weights, "
+                f"got a {type(builder).__name__} with {', '.join(builder.state_dict())}"
+            )
+        for pattern in _patterns(builder):
+            if pattern.ndim != 2:
+                raise InputError(f"a ViT needs a 2-D pattern, got a {pattern.ndim}-D one")
+        with contextlib.suppress(InputError, TypeError):
+            data = json.loads(json.dumps(graph_data(graph)))
+            recipe = json.dumps(graph_data(builder))
+        return Diversion(builder, backend, data, recipe)
+
+    @uncompiled_on_old_torch
     def attend(
         self,
         query: Tensor,
@@ -36,93 +64,101 @@ class Diversion:
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
+        *,
+        grid: Grid,
     ) -> Tensor:
         """`scaled_dot_product_attention`, where a pair must also be an edge."""
-        q, k, bias = _scaled(query, scale), key, None
-        terms = _terms(attn_mask, is_causal, q)
-        form = self._form(q, k, terms)
+        q, k, v = query.to(value.dtype), key.to(value.dtype), value
+        if self._is_dense(q, k, grid):  # the original's very rounding, at any size that is traced
+            grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
+            return F.scaled_dot_product_attention(
+                q, k, v, attn_mask, dropout_p, is_causal, scale=scale, **grouped
+            )
+        learned = attn_mask is not None and attn_mask.requires_grad
+        replayable = self.recipe is not None and not dropout_p and not learned
+        if replayable and torch.compiler.is_compiling() and not is_exporting():
+            from graphattn.fronts.conversion.compiled import opaque
+
+            settings = is_causal, scale, list(grid or ()), self.recipe, self.backend
+            out: Tensor = opaque(q, k, v, attn_mask, *settings)
+            return out
+
+        form, terms = self._form(_scaled(q, scale), k, grid, attn_mask, is_causal)
         ordinary = self.backend == "auto" and _is_ordinary(form)
-        if terms is None and ordinary:  # the original's very rounding
-            return F.scaled_dot_product_attention(query, k, value, None, dropout_p, scale=scale)
-        if terms is not None and (ordinary or not _is_padding(terms, form)):
+        if terms is None and ordinary and attn_mask is None and k.shape[1] == q.shape[1]:
+            return F.scaled_dot_product_attention(q, k, v, None, dropout_p, scale=scale)
+        bias = None
+        if terms is not None:
             terms = terms if ordinary else _on_graph(terms, form)
             if self.backend == "auto":
                 deaf = terms.amax(-1, keepdim=True) == -math.inf
                 terms = terms.masked_fill(deaf, 0)
-                return F.scaled_dot_product_attention(q, k, value, terms, dropout_p).masked_fill(
-                    deaf, 0
-                )
+                return F.scaled_dot_product_attention(
+                    q, k, v, terms, dropout_p, scale=scale
+                ).masked_fill(deaf, 0)
             form = form if form.shared else full_form(q.shape[2])
             sensor, update = form.edge_list(q.device)
             bias = terms.expand(-1, -1, form.updates, form.sensors)[..., update, sensor]
         return attention(
-            q, k, value, Graph(form), None, self.backend, dropout=dropout_p, edge_bias=bias
+            q, k, v, Graph(form), None, self.backend, dropout=dropout_p, edge_bias=bias, scale=scale
         )
 
-    def weights(self, q: Tensor, k: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-        """The attention as `(batch, heads, nodes, nodes)`, 0 where there is no edge."""
-        q, terms = _scaled(q, scale), _terms(mask, False, q)
-        form = self._form(q, k, terms)
-        if form.kind == "routed":
-            return attention(q, k, k, Graph(form), return_weights=True)[1].to_dense().to(q.dtype)
-        terms = _on_graph(q.new_zeros(()) if terms is None else terms, form)
-        return masked_softmax(q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1]) + terms, None)
+    def weights(
+        self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, mask: Tensor | None, scale: float
+    ) -> Tensor:
+        """The attention as `(batch, heads, queries, keys)`, 0 where there is no edge."""
+        q = _scaled(q, scale)
+        form, terms = self._form(q, k, grid, mask, False)
+        if terms is None:
+            return attention(q, k, v, Graph(form), return_weights=True)[1].to_dense()
+        return masked_softmax(q @ k.mT / math.sqrt(q.shape[-1]) + _on_graph(terms, form), None)
 
-    def _form(self, q: Tensor, k: Tensor, terms: Tensor | None) -> Form:
-        """The graph. Padding, which nobody may hear, uses up no picks."""
-        grid = pinned(self.tracker.grid())
-        heard = None if terms is None else (terms > -math.inf).any(2).any(1).expand(-1, k.shape[2])
+    def _is_dense(self, q: Tensor, k: Tensor, grid: Grid) -> bool:
+        if self.backend != "auto" or not isinstance(self.builder, Routed):
+            return False
+        return self.builder.is_dense(math.prod(grid or [min(q.shape[2], k.shape[2])]), q)
+
+    def _form(
+        self, q: Tensor, k: Tensor, grid: Grid, mask: Tensor | None, causal: bool
+    ) -> tuple[Form, Tensor | None]:
+        """The graph without padding, which uses up no picks, and what else the mask adds."""
+        if grid is None and _patterns(self.builder):
+            raise InputError(
+                "a pattern needs the grid of the images, so call the whole model, or convert it "
+                "with a finished graph: Graph.from_pattern(pattern, grid, global_tokens=…)"
+            )
         if isinstance(self.builder, Heads):
             self.builder.check(q.shape[1])
-        form = build(self.builder, Tokens(q, k, k, k, grid, None, heard))
-        if isinstance(form, Tiles) and form.pattern and form.grid != grid:
+        terms = None if mask is None else additive(mask, q, k)
+        if causal:
+            later = q.new_full((1, 1, q.shape[2], k.shape[2]), -math.inf).triu(1)
+            terms = later if terms is None else terms + later
+        heard = None if terms is None else (terms > -math.inf).any(2).any(1).expand(-1, k.shape[2])
+        sizes, same = pinned(grid or [q.shape[2]]), q.shape[2] == k.shape[2]
+        form = build(self.builder, Tokens(q, k, k, k, sizes, None, heard if same else None, heard))
+        if grid and isinstance(form, Tiles) and form.pattern and form.grid != sizes:
             raise InputError(
-                f"the graph is for a {by(form.grid)} grid but the image's is {by(grid)}; "
+                f"the graph is for a {by(form.grid)} grid but the image's is {by(sizes)}; "
                 "give the pattern itself, which follows the input"
             )
-        if terms is None:
-            return form
-        form = form.with_masks(None, heard)
-        if form.kind == "routed" and not _is_padding(terms, form):  # a mean cannot obey such a mask
-            return full_form(q.shape[2]).with_masks(None, heard)
-        return form
+        if terms is None or heard is None:
+            return form, None
+        if not causal and _is_padding(mask, terms, heard):
+            return form.with_masks(None, heard), None
+        if any(own.kind == "routed" for own in form.parts or [form]):  # a mean cannot obey it
+            form = full_form((k.shape[2], q.shape[2]))
+        return form.with_masks(None, heard), terms
 
 
-def _is_ordinary(form: Form) -> bool:
-    """Whether every node hears every node that the caller's mask leaves."""
-    if not isinstance(form, Tiles) or form.update_mask is not None:
-        return False
-    return form.edge_count() == form.sensors * form.updates
+def describe(layer: nn.Module) -> str:
+    """A layer's `extra_repr`."""
+    diversion = getattr(layer, "graphattn", None)
+    return "" if diversion is None else f"graph={diversion.builder!r}"
 
 
-def _is_padding(terms: Tensor, form: Form) -> bool:
-    """Whether `terms` say no more than the form's own mask. A trace cannot look."""
-    assert form.sensor_mask is not None
-    same = torch.where(form.sensor_mask[:, None, None], terms == 0, True)
-    return is_eager(terms) and not terms.requires_grad and bool(same.all())
-
-
-def _on_graph(terms: Tensor, form: Form) -> Tensor:
-    return torch.where(form.matrices(terms.device).exists, terms, -math.inf)
-
-
-def _terms(mask: Tensor | None, causal: bool, q: Tensor) -> Tensor | None:
-    """What the caller adds to each score, in four axes: −∞ for a pair that it forbids."""
-    if not causal:
-        return None if mask is None else _as_terms(mask, q)
-    return _as_terms(mask, q) + q.new_full((q.shape[2], q.shape[2]), -math.inf).triu(1)
-
-
-def _scaled(q: Tensor, scale: float | None) -> Tensor:
-    factor = 1.0 if scale is None else scale * math.sqrt(q.shape[-1])
-    return q if abs(factor - 1) < 1e-9 else q * factor
-
-
-def _as_terms(mask: object, q: Tensor) -> Tensor:
-    """A boolean or additive mask as a 4-D additive one."""
-    if mask is None:
-        return q.new_zeros(1, 1, 1, 1)
-    full = (*q.shape[:3], q.shape[2])
+def additive(mask: object, q: Tensor, k: Tensor) -> Tensor:
+    """A boolean or additive mask as a 4-D additive one, with −∞ for a pair that it forbids."""
+    full = (*q.shape[:3], k.shape[2])
     if not isinstance(mask, Tensor) or not (mask.dtype == torch.bool or mask.is_floating_point()):
         given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise InputError(f"an attention mask must be a boolean or float tensor, got {given}")
@@ -133,3 +169,32 @@ def _as_terms(mask: object, q: Tensor) -> Tensor:
         return q.new_zeros(shape).masked_fill(~mask, -math.inf)
     forbidden = mask <= torch.finfo(mask.dtype).min  # how transformers writes −∞
     return mask.to(q.dtype).masked_fill(forbidden, -math.inf).reshape(shape)
+
+
+def _patterns(builder: nn.Module) -> list[Any]:
+    return [own.pattern for own in builder.modules() if isinstance(own, Tiled) and own.pattern]
+
+
+def _is_ordinary(form: Form) -> bool:
+    """Whether every node hears every node that the caller's mask leaves."""
+    if not isinstance(form, Tiles) or form.update_mask is not None:
+        return False
+    return form.edge_count() == form.sensors * form.updates
+
+
+def _is_padding(mask: Any, terms: Tensor, heard: Tensor) -> bool:
+    """Whether the mask says no more than `heard`. A trace can tell only by its type and shape."""
+    if mask.dtype == torch.bool and terms.shape[1:3] == (1, 1):
+        return True
+    same = torch.where(heard[:, None, None], terms == 0, True)
+    return is_eager(terms) and not terms.requires_grad and bool(same.all())
+
+
+def _on_graph(terms: Tensor, form: Form) -> Tensor:
+    return torch.where(form.matrices(terms.device).exists, terms, -math.inf)
+
+
+def _scaled(q: Tensor, scale: float | None) -> Tensor:
+    """`q` for a builder, which divides by √dim."""
+    factor = 1.0 if scale is None else scale * math.sqrt(q.shape[-1])
+    return q if abs(factor - 1) < 1e-9 else q * factor

@@ -73,7 +73,7 @@ def kernel(jobs: Any, task: int) -> None:
                         some = _sample(sampled, part, count)
                         _find_direction(heights, keys, sampled, some, vectors, job.dim)
                         _project(heights, keys, part, count, vectors[0], vectors[1], job.dim)
-                        partition(heights, part, count, middle - start)
+                        _partition(heights, part, count, middle - start)
         for group in range(job.groups):
             mean, start = (
                 advance(job.means, (item * job.groups + group) * job.dim),
@@ -158,11 +158,11 @@ def _project(
             offset = load(key, column) - load(mean, column)
             products = fma(offset, load(direction, column), products)
         height = total(products)
-        heights[row] = height if abs(height) < TAME else 0  # a NaN would derail `partition`
+        heights[row] = height if abs(height) < TAME else 0  # a NaN would derail `_partition`
 
 
 @step
-def partition(heights: Floats, part: Any, count: int, middle: int) -> None:
+def _partition(heights: Floats, part: Any, count: int, middle: int) -> None:
     """Move the `middle` lowest to the front: Hoare's selection."""
     low, high = 0, count - 1
     while low < high:

@@ -17,8 +17,10 @@ from graphattn.core.forms.routed import TILE_CELLS
 def _choose(asked: Question) -> list[Tensor]:
     members, ranking = new_choice(asked)
     means, log_sizes = _group(asked, members)
-    _vote(asked, means, log_sizes, ranking)
-    return [members, ranking]
+    votes = means.new_empty(ranking.shape)
+    _vote(asked, means, log_sizes, votes)
+    # NumPy sorts several times as fast as torch.
+    return [members, torch.from_numpy(votes.neg_().numpy().argsort())]
 
 
 def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,8 +62,8 @@ def _group(asked: Question, members: Tensor) -> tuple[Tensor, Tensor]:
     ).float().log()
 
 
-def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) -> None:
-    q, (batch, heads, tiles, groups) = in_vectors(asked.q), ranking.shape
+def _vote(asked: Question, means: Tensor, log_sizes: Tensor, votes: Tensor) -> None:
+    q, (batch, heads, tiles, groups) = in_vectors(asked.q), votes.shape
     cells = F.pad(asked.tiles, (0, TILE_CELLS - asked.tiles.shape[1]), value=-1)
     if asked.update_mask is not None:
         cells = torch.where(asked.update_mask[:, cells], cells, -1).sort(descending=True).values
@@ -82,7 +84,6 @@ def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) ->
         heads=heads,
         tiles=tiles,
         groups=groups,
-        picks=asked.picks,
         dim=dim,
         scale=asked.q.shape[3] ** -0.5,
         pair=products_of(shared_products, False).pair,
@@ -90,7 +91,7 @@ def _vote(asked: Question, means: Tensor, log_sizes: Tensor, ranking: Tensor) ->
         cells=ints_at(cells),
         means=floats_at(means),
         log_sizes=floats_at(log_sizes),
-        ranking=ints_at(ranking),
+        votes=floats_at(votes),
         **scratch,
     )
     launch(vote_kernel.kernel, job)

@@ -1,9 +1,8 @@
-"""Which groups of a routed graph, heard as their means, get most of each tile's attention."""
+"""How much of each tile's attention each group of a routed graph gets, heard as its mean."""
 
 from typing import Any, NamedTuple
 
 from graphattn.core.backends.numba.blocks import Rows, Strip, block_of, fill, point_at
-from graphattn.core.backends.numba.group_kernel import partition
 from graphattn.core.backends.numba.job import (
     FloatsAt,
     IntsAt,
@@ -40,7 +39,6 @@ class Job(NamedTuple):
     heads: int
     tiles: int
     groups: int
-    picks: int
     dim: int
     scale: float
     pair: int
@@ -52,8 +50,8 @@ class Job(NamedTuple):
     """`(planes, groups, dim)`."""
     log_sizes: FloatsAt
     """`(batch, groups)`."""
-    ranking: IntsAt
-    """`(planes, tiles, groups)`: each tile's groups, those with the most votes first."""
+    votes: FloatsAt
+    """`(planes, tiles, groups)`."""
     zeros: Scratch
     q_rows: Scratch
     mean_rows: Scratch
@@ -84,11 +82,10 @@ def kernel(jobs: Any, task: int) -> None:
         log_sizes = advance(job.log_sizes, sample * job.groups)
         for lane in range(0, real, WIDTH):
             _add_softmax(sums, scores[lane], log_sizes, job.groups, counting_from(lane) < real)
-        ranking, lack = skip(job.ranking, item * job.groups), scores[0]
+        votes = advance(job.votes, item * job.groups)
         for group in range(job.groups):
-            votes = total(load(sums, group * WIDTH))
-            ranking[group], lack[group] = group, -votes if votes > 0 else 0  # also for a NaN
-        partition(lack, ranking, job.groups, job.picks)
+            share = total(load(sums, group * WIDTH))
+            votes[group] = share if share > 0 else 0  # also for a NaN
 
 
 @step

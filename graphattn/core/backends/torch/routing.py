@@ -18,7 +18,7 @@ BLOCK_SCORES = 2**20
 
 
 def choose(asked: Question) -> tuple[Tensor, Tensor]:
-    """The groups' members, and each tile's groups with its picks first."""
+    """The groups' members, and each tile's groups from the most votes down."""
     members = _members(asked)
     sizes = present(members, asked.sensor_mask).sum(-1)
     means = group_means(_tame(asked.k), members, asked.sensor_mask)

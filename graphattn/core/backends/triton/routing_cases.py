@@ -23,7 +23,7 @@ class RoutingCase(NamedTuple):
         nodes, generator = 1 + _GRID[0] * _GRID[1], torch.Generator().manual_seed(0)
         x = torch.randn(2, 1, nodes, 2, self.dim, generator=generator).to(device).transpose(2, 3)
         mask = torch.arange(nodes, device=device)[None] % 7 != 3
-        rest = mask, mask, tiles_of(_GRID, 1, device)[0], 1, _SIZE, _PICKS
+        rest = mask, mask, tiles_of(_GRID, 1, device)[0], 1, _SIZE
         found, expected = (
             [members.sort().values.double(), ranking[..., :_PICKS].sort().values.double()]
             for members, ranking in (

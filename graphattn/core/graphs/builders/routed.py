@@ -1,8 +1,11 @@
 """The builder of routed graphs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from numbers import Real
 
+import torch
 from torch import Tensor, nn
 
 from graphattn.core.backends import dispatch
@@ -11,12 +14,17 @@ from graphattn.core.forms.picking import check_amount, picks
 from graphattn.core.forms.routed import Routes, tiles_of
 from graphattn.core.forms.tiles import lay_out
 from graphattn.core.graphs.builders.arguments import check_scores
-from graphattn.core.graphs.graph import Graph
+from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.tensors.checks import check_device, check_mask, check_planes
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.precision import widened
+from graphattn.errors import InputError
+
+TOLERANCE = 0.07
 
 MOST_UNROUTED = 1024
+LEAST_ROUTED_ON_A_GPU = 20_000
+"""A routed layer launches over a hundred operations there, which have not been timed."""
 LEAST_EXACT = 512
 EXACT_PER_SIDE = 7
 SIDES_PER_GROUP = 3.7
@@ -29,13 +37,20 @@ class Routed(nn.Module):
     For each sample and head, the keys are sorted into equal groups of similar ones. Each tile of 64
     queries hears the groups that get most of its attention key by key, and every other group as its
     mean key and mean value, counted as often as it has members. Global tokens hear and are heard
-    exactly. Gradients flow through the scores and the means, not through the choice. `gat`, `gcn`
-    and `gin` use the picked edges only.
+    exactly. Gradients flow through the scores and the means, not through the choice.
+
+    By default each call checks itself. It computes the exact attention of 64 evenly spread queries,
+    and gives each sample and head the smallest budget that keeps them within `tolerance`. A head
+    that would save nothing runs dense, as does any call on up to 1,024 nodes (2,048 in half
+    precision, and under 20,000 on a GPU). `gat`, `gcn` and `gin` have nothing to check against:
+    they use the edges that `exact="sqrt"` picks.
 
     Args:
-        exact: How many sensors each node hears one by one, rounded up to whole groups: a count
-            (int) or a share of the grid (float). By default it is 7·√nodes and at least 512, and
-            all of them up to 1,024 nodes, where routing would save nothing.
+        exact: A fixed budget in place of the check: how many keys each node hears one by one,
+            rounded up to whole groups. It is a count (int), a share of the grid (float), a count
+            for each head, or `"sqrt"`: 7·√nodes and at least 512, and all up to 1,024 nodes.
+        tolerance: The root mean square error of a head's output, as a share of the root mean square
+            of all heads' exact outputs. By default 0.07.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -45,10 +60,27 @@ class Routed(nn.Module):
     """
 
     reads = "ranks"
+    lays = None
 
-    def __init__(self, exact: int | float | None = None) -> None:
+    def __init__(
+        self,
+        exact: int | float | str | Sequence[int] | None = None,
+        *,
+        tolerance: float | None = None,
+    ) -> None:
         super().__init__()
-        self.exact = None if exact is None else check_amount(exact, "exact")
+        if exact is not None and tolerance is not None:
+            raise InputError("give a fixed budget (exact) or a tolerance, not both")
+        self.exact = _checked_budget(exact)
+        self.tolerance = _checked_tolerance(tolerance) if exact is None else None
+
+    def is_dense(self, nodes: int, like: Tensor) -> bool:
+        """Whether so few `nodes` are not worth checking, in the dtype and device of `like`."""
+        if self.tolerance is None:
+            return False
+        if like.device.type != "cpu":
+            return nodes < LEAST_ROUTED_ON_A_GPU
+        return nodes <= MOST_UNROUTED * (2 if like.dtype.itemsize == 2 else 1)
 
     def forward(
         self,
@@ -61,8 +93,12 @@ class Routed(nn.Module):
     ) -> Graph:
         sides = check_scores(q, k, grid, sensor_grid)
         leaders = sides["global_tokens"]
-        size, picked, groups = _sizes(self.exact, sides["sensors"] - leaders)
-        if picked >= groups:
+        cells = sides["sensors"] - leaders
+        counts = self._counts(cells, q.shape[1])
+        size = min(max(round(math.sqrt(cells) / SIDES_PER_GROUP), 2), *counts)
+        picked = [-(-count // size) for count in counts]
+        nodes = min(cells, sides["updates"] - leaders)
+        if min(picked) * size >= cells or self.is_dense(nodes, q):
             return Graph(lay_out("", sides["grid"], sides["sensor_grid"], leaders))
         sensor_mask = mask if sensor_mask is None and not sides["apart"] else sensor_mask
         for own, x in ((mask, q), (sensor_mask, k)):
@@ -72,25 +108,68 @@ class Routed(nn.Module):
                 check_planes({"the padding mask": own[:, None]}, q, q.shape[1])
         q, k = widened(q.detach()), widened(with_heads(k.detach(), q.shape[1]))
         tiles, _ = tiles_of(sides["grid"], leaders, q.device)
-        asked = Question(q, k, mask, sensor_mask, tiles, leaders, size, picked)
-        members, ranking = dispatch.route(asked)
-        return Graph(Routes(**sides, members=members, ranking=ranking, picks=picked))
+        members, ranking = dispatch.route(Question(q, k, mask, sensor_mask, tiles, leaders, size))
+        routes = Routes(
+            **sides,
+            members=members,
+            ranking=ranking,
+            picks=picked[0],
+            tolerance=self.tolerance,
+            budgets=[],
+        )
+        return Graph(routes.by_head(picked) if isinstance(self.exact, tuple) else routes)
+
+    def _counts(self, cells: int, heads: int) -> list[int]:
+        """How many of `cells` keys are heard one by one before any check: by all heads, or each."""
+        if isinstance(self.exact, tuple):
+            if len(self.exact) != heads:
+                raise InputError(f"exact lists {len(self.exact)} budgets for {heads} heads")
+            return [picks(own, cells) for own in self.exact]
+        if isinstance(self.exact, int | float):
+            return [picks(self.exact, cells)]
+        if cells <= MOST_UNROUTED:
+            return [cells]
+        return [max(LEAST_EXACT, round(EXACT_PER_SIDE * math.sqrt(cells)))]
 
     def extra_repr(self) -> str:
-        return f"exact={self.exact}"
+        return f"tolerance={self.tolerance}" if self.exact is None else f"exact={self.exact!r}"
 
 
-def exact_count(exact: int | float | None, cells: int) -> int:
-    """How many of `cells` sensors `Routed(exact)` hears one by one."""
-    size, picked, _ = _sizes(exact, cells)
-    return min(size * picked, cells)
+@contextmanager
+def recorded_budgets(builders: Iterable[nn.Module]) -> Iterator[dict[Routed, Tensor]]:
+    """On leaving, it holds what each check chose meanwhile: `(samples, heads)` numbers of keys."""
+    lists: dict[Routed, list[list[Tensor]]] = {}
+    found: dict[Routed, Tensor] = {}
+
+    def note(builder: Routed, inputs: object, graph: Graph) -> None:
+        if isinstance(form := form_of(graph), Routes):
+            lists.setdefault(builder, []).append(form.budgets)
+
+    with ExitStack() as hooks:
+        for builder in builders:
+            if isinstance(builder, Routed):
+                hooks.enter_context(builder.register_forward_hook(note))
+        yield found
+    for builder, calls in lists.items():
+        if budgets := [own for call in calls for own in call]:
+            found[builder] = torch.cat(budgets)
 
 
-def _sizes(exact: int | float | None, cells: int) -> tuple[int, int, int]:
-    """The size of a group, how many a tile picks, and how many there are."""
-    if exact is None:
-        exact = max(LEAST_EXACT, round(EXACT_PER_SIDE * math.sqrt(cells)))
-        exact = cells if cells <= MOST_UNROUTED else exact
-    count = picks(exact, cells)
-    size = min(max(round(math.sqrt(cells) / SIDES_PER_GROUP), 2), count)
-    return size, -(-count // size), -(-cells // size)
+def _checked_budget(exact: object) -> int | float | str | tuple[int | float, ...] | None:
+    if isinstance(exact, list | tuple) and exact:
+        return tuple(check_amount(own, "exact") for own in exact)
+    if isinstance(exact, str) and exact == "sqrt":
+        return exact
+    return None if exact is None else check_amount(exact, "exact")
+
+
+def _checked_tolerance(tolerance: object) -> float:
+    if tolerance is None:
+        return TOLERANCE
+    if (
+        isinstance(tolerance, bool)
+        or not isinstance(tolerance, Real)
+        or not 0 < float(tolerance) <= 1
+    ):
+        raise InputError(f"tolerance must be above 0 and at most 1, got {tolerance!r}")
+    return float(tolerance)

@@ -1,0 +1,1 @@
+"""An implementation of transformers' attention and mask interfaces."""
