@@ -16,10 +16,11 @@ def sorted_edges(index: Tensor, sensors: int, updates: int) -> EdgeList:
     """`index` is int64 `(2, edges)`. Repeats of an edge stay in the order given."""
     edges, starts = index.shape[1], None
     if _can_count(index, sensors, updates):
-        from graphattn.core.backends.numba.edge_sort import KERNEL, Inputs
+        from graphattn.core.backends.numba.edge_sort import KERNEL, REPEATED, Inputs
 
         inputs = Inputs(index, sensors, updates)
-        sensor, update, place, starts, repeated = KERNEL.results(inputs, index)
+        sensor, update, place, starts, flags = KERNEL.results(inputs, index)
+        repeated = flags[REPEATED]
     else:
         check_ends(index, sensors, updates)
         codes, place = torch.sort(codes_of(index[0], index[1]), stable=True)

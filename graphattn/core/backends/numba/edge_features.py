@@ -16,7 +16,10 @@ from graphattn.core.backends.numba.gathered import (
     mix,
     spread,
 )
+from graphattn.core.backends.numba.job import skip
 from graphattn.core.backends.numba.simd import WIDTH, Floats, add_to, advance, inlined, load, step
+
+CHUNK = 16
 
 
 class Source(NamedTuple):
@@ -24,7 +27,9 @@ class Source(NamedTuple):
 
     rows: Rows
     matrix: Rows
-    """`Wᵀ`: a row for each feature, in which the heads lie side by side."""
+    """`W`, with a row for each number of a key."""
+    columns: Rows
+    """`Wᵀ`: a row for each feature, in which the heads lie side by side. Gradients go here."""
     features: Rows
     """Padded with zeros to whole vectors."""
 
@@ -35,7 +40,7 @@ class Room(NamedTuple):
     narrow: Rows
     """A number for each head and feature."""
     wide: Rows
-    """`WIDTH` keys."""
+    """`CHUNK` keys, and then as many gradients."""
     count: int
     """How many features an edge has."""
 
@@ -59,11 +64,15 @@ def add_products(
 @inlined
 def mix_source(out: Rows, numbers: Floats, source: Source, heard: Heard, room: Room) -> None:
     """`out = Σᵢ numbers[i]·source[i]`."""
-    weights = on_edges(numbers, heard)
-    mix(out, room.zeros, weights, source.rows, heard.sensors)
+    mix(out, room.zeros, on_edges(numbers, heard), source.rows, heard.sensors)
     if source.matrix.dim and heard.numbers:
-        mix(room.narrow, room.zeros, weights, at(source.features, heard.first), heard.edges)
-        mix(out, out, room.narrow, source.matrix, _each_feature(room))
+        mix_features(room.narrow, room.zeros, numbers, source.features, heard)
+        mix(out, out, room.narrow, source.columns, _each_feature(room))
+
+
+@inlined
+def mix_features(out: Rows, onto: Rows, numbers: Floats, features: Rows, heard: Heard) -> None:
+    mix(out, onto, on_edges(numbers, heard), at(features, heard.first), heard.edges)
 
 
 @inlined
@@ -74,9 +83,9 @@ def spread_source(
     weights = on_edges(numbers, heard)
     if d_source.rows.dim:
         spread(d_source.rows, weights, x, heard.sensors)
-    if d_source.matrix.dim and heard.numbers:
-        mix(room.narrow, room.zeros, weights, at(source.features, heard.first), heard.edges)
-        spread(d_source.matrix, room.narrow, x, _each_feature(room))
+    if d_source.columns.dim and heard.numbers:
+        mix_features(room.narrow, room.zeros, numbers, source.features, heard)
+        spread(d_source.columns, room.narrow, x, _each_feature(room))
     if source.matrix.dim and d_source.features.dim:
         _transposed_product(x, source.matrix, room)
         spread(at(d_source.features, heard.first), weights, room.narrow, heard.edges)
@@ -90,12 +99,9 @@ def add_leaky_products(
     if not keys.matrix.dim:
         add_leaky_dots(numbers, slope, vector, q, keys.rows, heard.sensors)
         return
-    heads, length = heard.sensors.heads, heard.sensors.length
-    for first in range(0, length, WIDTH):
-        some = first_of(room.lists, min(WIDTH, length - first), heads)
-        for i in range(some.length):
-            _key(at(room.wide, i), keys, heard, first + i, room)
-        add_leaky_dots(advance(numbers, first * heads), slope, vector, q, room.wide, some)
+    for first in range(0, heard.sensors.length, CHUNK):
+        some = _chunk(keys, heard, first, room)
+        add_leaky_dots(advance(numbers, first * some.heads), slope, vector, q, room.wide, some)
 
 
 @inlined
@@ -111,32 +117,58 @@ def add_leaky_products_backward(
     heard: Heard,
     room: Room,
 ) -> None:
-    heads, d_scores = heard.sensors.heads, on_edges(d_numbers, heard)
+    """It follows `add_leaky_products`, whose keys it reuses if they were only one chunk."""
+    heads, length, d_scores = heard.sensors.heads, heard.sensors.length, on_edges(d_numbers, heard)
     mix(dq, room.zeros, d_scores, keys.rows, first_of(room.lists, 0, heads))
     if not keys.matrix.dim:
         add_leaky_dots_backward(
             slope, d_vector, dq, d_keys.rows, d_scores, vector, q, keys.rows, heard.sensors
         )
         return
-    key, d_key, one = room.wide, at(room.wide, 1), first_of(room.lists, 1, heads)
-    for i in range(heard.sensors.length):
-        edge = heard.first + heard.edges.nodes[i]
-        _key(key, keys, heard, i, room)
-        fill(d_key.start, d_key.stride, 0.0)
-        add_leaky_dots_backward(slope, d_vector, dq, d_key, at(d_scores, i), vector, q, key, one)
-        _add_row(at(d_keys.rows, heard.sensors.nodes[i]), d_key, heads)
-        if d_keys.matrix.dim:
-            spread(d_keys.matrix, _as_weights(keys.features, edge), d_key, _each_feature(room))
-        if d_keys.features.dim:
-            matrix = rows_from(keys.matrix.start, keys.matrix.stride, 0, d_key.stride)
-            each = first_of(room.lists, room.count, 1)
-            add_dots(at(d_keys.features, edge).start, 1.0, d_key, matrix, each)
+    d_wide = at(room.wide, CHUNK)
+    for first in range(0, length, CHUNK):
+        some = heard.sensors if length <= CHUNK else _chunk(keys, heard, first, room)
+        some = first_of(room.lists, some.length, heads)
+        fill(d_wide.start, some.length * d_wide.stride, 0.0)
+        add_leaky_dots_backward(
+            slope, d_vector, dq, d_wide, at(d_scores, first), vector, q, room.wide, some
+        )
+        _chunk_backward(d_keys, d_wide, some, keys, heard, first, room)
 
 
 @inlined
-def _key(out: Rows, keys: Source, heard: Heard, i: int, room: Room) -> None:
-    weights = _as_weights(keys.features, heard.first + heard.edges.nodes[i])
-    mix(out, at(keys.rows, heard.sensors.nodes[i]), weights, keys.matrix, _each_feature(room))
+def _chunk(keys: Source, heard: Heard, first: int, room: Room) -> Listed:
+    """Put the keys of the edges from `first` on into `room.wide`, and list them."""
+    some = first_of(room.lists, min(CHUNK, heard.sensors.length - first), heard.sensors.heads)
+    for i in range(some.length):
+        features = at(keys.features, heard.first + heard.edges.nodes[first + i])
+        row, weights = (
+            at(keys.rows, heard.sensors.nodes[first + i]),
+            rows_from(features.start, 1, 0, 1),
+        )
+        mix(at(room.wide, i), row, weights, keys.columns, _each_feature(room))
+    return some
+
+
+@inlined
+def _chunk_backward(
+    d_keys: Source, d_wide: Rows, some: Listed, keys: Source, heard: Heard, first: int, room: Room
+) -> None:
+    """With the heads side by side, `Wᵀ` and `d_wide` are rows of one wide head."""
+    edges, joined = skip(heard.edges.nodes, first), first_of(room.lists, some.length, 1)
+    d_joined = rows_from(d_wide.start, d_wide.stride, 0, d_wide.stride)
+    for i in range(some.length):
+        _add_row(at(d_keys.rows, heard.sensors.nodes[first + i]), at(d_wide, i), some.heads)
+        if d_keys.features.dim:
+            d_features = at(d_keys.features, heard.first + edges[i]).start
+            columns = rows_from(keys.columns.start, keys.columns.stride, 0, d_wide.stride)
+            add_dots(d_features, 1.0, at(d_joined, i), columns, first_of(room.lists, room.count, 1))
+    features, weights = at(keys.features, heard.first), rows_from(room.narrow.start, 1, 0, 1)
+    for feature in range(room.count if d_keys.columns.dim else 0):
+        for i in range(some.length):
+            weights.start[i] = at(features, edges[i]).start[feature]
+        d_column = at(d_keys.columns, feature)
+        mix(d_column, d_column, weights, d_joined, joined)
 
 
 @step
@@ -147,11 +179,6 @@ def _add_row(out: Rows, row: Rows, heads: int) -> None:
 
 
 @inlined
-def _as_weights(features: Rows, edge: int) -> Rows:
-    return rows_from(at(features, edge).start, 1, 0, 1)
-
-
-@inlined
 def _each_feature(room: Room) -> Listed:
     return first_of(room.lists, room.count, room.lists.heads)
 
@@ -159,9 +186,5 @@ def _each_feature(room: Room) -> Listed:
 @inlined
 def _transposed_product(x: Rows, matrix: Rows, room: Room) -> None:
     """`room.narrow = Wᵀx`."""
-    fill(room.narrow.start, room.lists.heads * room.narrow.head, 0.0)
-    for head in range(room.lists.heads):
-        own = rows_from(advance(x.start, head * x.head), 0, 0, x.dim)
-        rows = rows_from(advance(matrix.start, head * matrix.head), matrix.stride, 0, matrix.dim)
-        out = advance(room.narrow.start, head * room.narrow.head)
-        add_dots(out, 1.0, own, rows, first_of(room.lists, room.count, 1))
+    each = first_of(room.lists, x.dim, room.lists.heads)
+    mix(room.narrow, room.zeros, rows_from(x.start, 1, x.head, 1), matrix, each)

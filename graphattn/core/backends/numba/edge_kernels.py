@@ -14,7 +14,9 @@ from graphattn.core.backends.numba.edge_features import (
     add_leaky_products,
     add_leaky_products_backward,
     add_products,
+    mix_features,
     mix_source,
+    on_edges,
     spread_source,
 )
 from graphattn.core.backends.numba.edge_steps import (
@@ -26,7 +28,7 @@ from graphattn.core.backends.numba.edge_steps import (
     rows_from,
     rows_of,
 )
-from graphattn.core.backends.numba.gathered import Rows, scatter
+from graphattn.core.backends.numba.gathered import Rows, add_dots, scatter, spread
 from graphattn.core.backends.numba.job import IntsAt, Scratch, matrix_of
 from graphattn.core.backends.numba.simd import LINE, Floats, inlined, prefetch, step
 
@@ -73,10 +75,12 @@ class Job(NamedTuple):
     v: Features
     """Without it, the result is the scores themselves."""
     vector: Features
-    edge_terms: Features
+    """GATv2's; for `TERMS`, what multiplies an edge's features."""
     features: Features
     to_keys: Features
     to_values: Features
+    key_columns: Features
+    value_columns: Features
     out: Features
     """The result, or in the backward pass its gradient."""
     d_values: Features
@@ -84,7 +88,6 @@ class Job(NamedTuple):
     d_k: Features
     d_v: Features
     d_vector: Features
-    d_edge_terms: Features
     d_features: Features
     d_to_keys: Features
     d_to_values: Features
@@ -120,7 +123,6 @@ class _Run(NamedTuple):
     keys: Source
     v: Source
     vector: Rows
-    edge_terms: Rows
     out: Rows
 
 
@@ -147,17 +149,16 @@ def backward(jobs: Any, task: int) -> None:
         run = _run(job, index)
         sample, head, own = run.sample, run.head, run.part * job.batch + run.sample
         d_values, d_q = rows_of(job.d_values, sample, head), rows_of(job.d_q, sample, head)
-        d_edge_terms = rows_of(job.d_edge_terms, sample, head)
         d_vector, d_features = (
             rows_of(job.d_vector, own, head),
             rows_of(job.d_features, sample, head),
         )
-        d_keys = Source(rows_of(job.d_k, own, head), rows_of(job.d_to_keys, own, head), d_features)
-        d_v = Source(rows_of(job.d_v, own, head), rows_of(job.d_to_values, own, head), d_features)
+        d_keys = _source(job.d_k, job.d_to_keys, job.d_to_keys, d_features, own, head)
+        d_v = _source(job.d_v, job.d_to_values, job.d_to_values, d_features, own, head)
         for node in range(run.first, run.stop):
             _fetch(job, node, (run.keys.rows, run.v.rows, d_keys.rows, d_v.rows))
             heard = steps.listen(room.lists, job.starts, job.sensors, node, run.sieve)
-            if job.v.dim or job.score == TERMS:
+            if job.v.dim or job.score != DOT:
                 weights = _weigh(numbers, heard, job, run, node, room)
             if job.v.dim:
                 spread_source(d_v, weights, at(run.out, node), run.v, heard, room)
@@ -190,8 +191,11 @@ def backward(jobs: Any, task: int) -> None:
             else:
                 steps.add_leaky_backward(d_own, d_scores, numbers.sums, job.slope, heard)
                 scatter(d_keys.rows, d_scores, heard.sensors)
-                if d_edge_terms.dim:
-                    steps.write(d_edge_terms, d_scores, heard)
+                if d_vector.dim:
+                    mix_features(d_vector, d_vector, d_scores, run.keys.features, heard)
+                if run.vector.dim and d_features.dim:
+                    d_terms = on_edges(d_scores, heard)
+                    spread(at(d_features, heard.first), d_terms, run.vector, heard.edges)
 
 
 @inlined
@@ -207,7 +211,9 @@ def _weigh(numbers: _Numbers, heard: Heard, job: Job, run: _Run, node: int, room
     elif job.score == LEAKY:
         add_leaky_products(weights, job.slope, run.vector, q, run.keys, heard, room)
     elif job.score == TERMS:
-        steps.sum_terms(numbers.sums, q, run.keys.rows, run.edge_terms, heard)
+        steps.sum_terms(numbers.sums, q, run.keys.rows, heard)
+        if run.vector.dim:
+            add_dots(numbers.sums, 1.0, run.vector, at(run.keys.features, heard.first), heard.edges)
         steps.add_leaky(weights, numbers.sums, job.slope, heard.numbers)
     if job.softmax:
         steps.normalise(numbers.alpha, weights, heard.numbers, job.heads)
@@ -288,12 +294,19 @@ def _run(job: Job, index: int) -> _Run:
         rows_of(job.sensor_keys, sample, head),
         rows_of(job.values, sample, head),
         rows_of(job.q, sample, head),
-        Source(rows_of(job.k, sample, head), rows_of(job.to_keys, sample, head), features),
-        Source(rows_of(job.v, sample, head), rows_of(job.to_values, sample, head), features),
+        _source(job.k, job.to_keys, job.key_columns, features, sample, head),
+        _source(job.v, job.to_values, job.value_columns, features, sample, head),
         rows_of(job.vector, sample, head),
-        rows_of(job.edge_terms, sample, head),
         rows_of(job.out, sample, head),
     )
+
+
+@step
+def _source(
+    rows: Features, matrix: Features, columns: Features, features: Rows, sample: int, head: int
+) -> Source:
+    own = rows_of(rows, sample, head)
+    return Source(own, rows_of(matrix, sample, head), rows_of(columns, sample, head), features)
 
 
 @step

@@ -15,8 +15,9 @@ from graphattn.core.tensors.softmax import log_weights
 KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, edges.new_results)
 
 _UNSET: dict[str, Any] = {
-    **dict.fromkeys(("q", "k", "vector", "edge_terms", "features", "to_keys", "to_values")),
+    **dict.fromkeys(("q", "k", "vector", "features", "to_keys", "to_values")),
     **dict.fromkeys(("update_keys", "sensor_keys")),
+    "one_matrix": False,
     "score": NO_SCORE,
     "scale": 1.0,
     "slope": NEGATIVE_SLOPE,
@@ -69,18 +70,16 @@ def _of_score(call: Call) -> dict[str, Any]:
     return {"score": LEAKY, "vector": vector, "slope": score.slope, **ends}
 
 
-def _of_features(call: Call, score: int) -> dict[str, Tensor]:
+def _of_features(call: Call, score: int) -> dict[str, Any]:
     assert call.features is not None
     features, to_keys, to_values = call.features
-    features, fields = features.float(), {}
-    if to_keys is not None and score == TERMS:
-        fields["edge_terms"] = (features @ to_keys[:, 0].float().T).mT
-    elif to_keys is not None:
-        fields["to_keys"] = to_keys.float().mT[None]
-    if to_values is not None:
-        fields["to_values"] = to_values.float().mT[None]
-    if "to_keys" in fields or "to_values" in fields:
-        fields["features"] = features[:, None]
+    fields: dict[str, Any] = {"features": features.float()[:, None]}
+    if to_keys is not None:
+        fields["vector" if score == TERMS else "to_keys"] = to_keys.float()[None]
+    if to_values is to_keys and score != TERMS:
+        fields["one_matrix"] = True
+    elif to_values is not None:
+        fields["to_values"] = to_values.float()[None]
     return fields
 
 

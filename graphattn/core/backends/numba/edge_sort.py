@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.numba.job import IntsAt, ints_at, skip
+from graphattn.core.backends.numba.job import IntsAt, skip
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_floats
 from graphattn.core.backends.numba.simd import inlined, step
 from graphattn.core.forms.edges import check_ends
 
+_OUTSIDE, REPEATED = range(2)
 _STAGES = 7
 _HALF = 32
 _LOW = 2**_HALF - 1
@@ -39,19 +40,16 @@ class Job(NamedTuple):
     updates: int
     given: IntsAt
     """`(2, edges)`."""
-    outside: IntsAt
-    """Set to 1 if a node's number is out of range."""
-    repeated: IntsAt
-    """Set to 1 if an edge comes twice."""
-    slots: IntsAt
-    """For each share and node, first a count and then the next slot."""
-    sensor_starts: IntsAt
-    starts: IntsAt
+    flags: IntsAt
+    """Whether a node's number is out of range, and whether an edge comes twice."""
+    scratch: IntsAt
+    """Where each sensor's row starts; then for each share and node a count, or its next slot."""
     sensor: IntsAt
     update: IntsAt
     """Until the last stage, the edges by sensor."""
     place: IntsAt
     """Until the last stage, the edges by update node."""
+    starts: IntsAt
 
 
 def _sort(inputs: Inputs) -> list[Tensor]:
@@ -59,25 +57,18 @@ def _sort(inputs: Inputs) -> list[Tensor]:
     edges, nodes = index.shape[1], max(sensors, updates)
     shares = task_count(edges // max(_EDGES_OF_A_TASK, nodes))
     results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
-    outside, repeated = index.new_zeros(1), index.new_zeros(1)
-    tables = (
-        outside,
-        repeated,
-        _new_ints(shares * nodes),
-        _new_ints(sensors + 1),
-        results[3],
-        *results[:3],
-    )
-    job = Job(1, shares, 0, _STAGES, edges, sensors, updates, *map(ints_at, (index, *tables)))
+    flags, scratch = index.new_zeros(2), _new_ints(shares * nodes + sensors + 1)
+    tables = [x.data_ptr() for x in (index, flags, scratch, *results)]
+    job = Job(1, shares, 0, _STAGES, edges, sensors, updates, *map(IntsAt, tables))
     if shares == 1:
         launch(kernel, job)
     else:
         for stage in range(_STAGES):
             tasks = 1 if stage in (1, 4) else shares
             launch(kernel, job._replace(tasks=tasks, first_stage=stage, stop_stage=stage + 1))
-    if outside.item():
+    if flags.tolist()[_OUTSIDE]:
         check_ends(index, sensors, updates)
-    return [*results, repeated]
+    return [*results, flags]
 
 
 def _new_ints(count: int) -> Tensor:
@@ -88,31 +79,31 @@ def _new_ints(count: int) -> Tensor:
 
 def _new_results(inputs: Inputs) -> list[Tensor]:
     edges = inputs.index.shape[1]
-    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 1)]
+    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 2)]
 
 
 KERNEL = Kernel("cpu_edge_sort", Inputs, _sort, lambda *unused: {}, _new_results)
-"""Its results are the sensors, the update nodes, the places, the rows' starts and `repeated`."""
+"""Its results are the sensors, the update nodes, the places, the rows' starts and the flags."""
 
 
 def kernel(jobs: Any, task: int) -> None:
     job = jobs[0]
     first, stop = job.edges * task // job.shares, job.edges * (task + 1) // job.shares
-    of_sensors = skip(job.slots, task * job.sensors)
-    of_updates = skip(job.slots, task * job.updates)
+    slots = skip(job.scratch, job.sensors + 1)
+    of_sensors, of_updates = skip(slots, task * job.sensors), skip(slots, task * job.updates)
     for stage in range(job.first_stage, job.stop_stage):
-        if job.outside[0]:
+        if job.flags[_OUTSIDE]:
             return
         if stage == 0:
             _count_sensors(of_sensors, job, first, stop)
         elif stage == 1:
-            _counts_to_slots(job.slots, job.sensor_starts, job.shares, job.sensors)
+            _counts_to_slots(slots, job.scratch, job.shares, job.sensors)
         elif stage == 2:
             _place_by_sensor(of_sensors, job, first, stop)
         elif stage == 3:
             _count_updates(of_updates, job, first, stop)
         elif stage == 4:
-            _counts_to_slots(job.slots, job.starts, job.shares, job.updates)
+            _counts_to_slots(slots, job.starts, job.shares, job.updates)
         elif stage == 5:
             _place_by_update(of_updates, job, first, stop)
         else:
@@ -126,7 +117,7 @@ def _count_sensors(counts: Any, job: Any, first: int, stop: int) -> None:
     for edge in range(first, stop):
         sensor, update = job.given[edge], job.given[job.edges + edge]
         if (sensor < 0) | (sensor >= job.sensors) | (update < 0) | (update >= job.updates):
-            job.outside[0] = 1
+            job.flags[_OUTSIDE] = 1
         else:
             counts[sensor] += 1
 
@@ -163,7 +154,7 @@ def _count_updates(counts: Any, job: Any, first: int, stop: int) -> None:
 @inlined
 def _place_by_update(slots: Any, job: Any, first: int, stop: int) -> None:
     for sensor in range(job.sensors):
-        row = max(job.sensor_starts[sensor], first), min(job.sensor_starts[sensor + 1], stop)
+        row = max(job.scratch[sensor], first), min(job.scratch[sensor + 1], stop)
         for edge in range(row[0], row[1]):
             packed = job.update[edge]
             slot = slots[packed >> _HALF]
@@ -183,4 +174,4 @@ def _unpack(job: Any, first: int, stop: int) -> None:
                 job.sensor[edge], job.update[edge], job.place[edge] = sensor, update, place
                 repeated, previous = repeated | (sensor == previous), sensor
     if repeated:
-        job.repeated[0] = 1
+        job.flags[REPEATED] = 1

@@ -159,15 +159,12 @@ def write(values: Rows, numbers: Floats, heard: Heard) -> None:
 
 
 @inlined
-def sum_terms(sums: Floats, own: Rows, terms: Rows, edge_terms: Rows, heard: Heard) -> None:
-    """`sums[i] = own + terms[sensor[i]] + edge_terms[edge[i]]`, of which the last may be absent."""
+def sum_terms(sums: Floats, own: Rows, terms: Rows, heard: Heard) -> None:
+    """`sums[i] = own + terms[sensor[i]]`."""
     if heard.numbers:
         first = gather(rows_from(own.start, 0, own.head, 1), heard.edges, 0)
         for i in range(0, heard.numbers, WIDTH):
             store(sums, i, first + gather(terms, heard.sensors, i))
-    if edge_terms.dim:
-        for i in range(0, heard.numbers, WIDTH):
-            add_to(sums, i, gather(at(edge_terms, heard.first), heard.edges, i))
 
 
 @step

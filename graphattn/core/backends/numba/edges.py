@@ -6,30 +6,32 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends import fused
 from graphattn.core.backends.kernel import FEATURES
 from graphattn.core.backends.numba import edge_kernels as kernels
-from graphattn.core.backends.numba.edge_kernels import LEAKY, TERMS, Job
+from graphattn.core.backends.numba.edge_features import CHUNK
+from graphattn.core.backends.numba.edge_kernels import TERMS, Job
 from graphattn.core.backends.numba.edge_steps import Features
 from graphattn.core.backends.numba.gathered import GROUPS
 from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
 from graphattn.core.backends.numba.launch import Kernel, launch, task_count
 from graphattn.core.backends.numba.operands import summed
-from graphattn.core.backends.numba.pool import new_floats
+from graphattn.core.backends.numba.pool import new_floats, new_strided
 from graphattn.core.backends.numba.simd import LINE, WIDTH
 
 _ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0)
-_TENSORS = [name for name, kind in Job.__annotations__.items() if kind is Features]
-_OF_SCORES = frozenset(["q", "k", "vector", "edge_terms", "to_keys"])
+_NO_TENSORS = {name: _ABSENT for name, kind in Job.__annotations__.items() if kind is Features}
+_OF_SCORES = frozenset(["q", "k", "vector", "features", "to_keys"])
+_COLUMNS = {"to_keys": "key_columns", "to_values": "value_columns"}
 _CACHED_FLOATS = 2**22
 _EDGES_AHEAD = 32
 _FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
 """Each part costs the backward pass one more gradient of the sensors."""
-_DENSE = 16
-"""From so many edges a sensor, those gradients cost less than a second walk for other heads."""
+_FEW_EDGES = 2**14
 
 
 class Inputs(NamedTuple):
@@ -43,11 +45,12 @@ class Inputs(NamedTuple):
     vector: Tensor | None
     values: Tensor | None
     """Each edge's weight, or what is added to its score."""
-    edge_terms: Tensor | None
     features: Tensor | None
     to_keys: Tensor | None
-    """`Wᵀ`, as `(1, heads, edge_dim, dim)`."""
+    """`(1, heads, dim, edge_dim)`."""
     to_values: Tensor | None
+    one_matrix: bool
+    """Whether `to_keys` serves the values too."""
     exists: Tensor | None
     """0 for an edge that a sample and head lack."""
     update_mask: Tensor | None
@@ -83,12 +86,13 @@ def backward(
 ) -> dict[str, Any]:
     walk = _Walk(x, backward=True)
     names = set(wanted)
-    of_keys = ("features" in names and x.to_keys is not None) or ("v" in names and x.k is None)
-    if x.q is not None and (of_keys or names & _OF_SCORES):
-        names |= {"q", "v" if x.k is None else "k"} | ({"vector"} if x.score == LEAKY else set())
+    if x.q is not None and (names & _OF_SCORES or ("v" in names and x.k is None)):
+        names |= {"q", "v" if x.k is None else "k"} | (set() if x.vector is None else {"vector"})
     sums = {f"d_{name}": walk.new_gradient(name) for name in names}
     if x.k is None and "q" in names:
         sums["d_k"] = sums["d_v"]
+    if x.one_matrix and "to_keys" in names:
+        sums["d_to_values"] = sums["d_to_keys"]
     walk.launch(kernels.backward, out=d_out if x.v is None else in_vectors(d_out), **sums)
     return {name: _fitted(sums[f"d_{name}"], name, x) for name in wanted}
 
@@ -120,11 +124,11 @@ def as_numbers(mask: Tensor | None) -> Tensor | None:
 
 
 def room(
-    tasks: int, starts: Tensor, heads: int, least: int, **others: tuple[int, int]
+    tasks: int, starts: Tensor, edges: int, heads: int, least: int, **others: tuple[int, int]
 ) -> tuple[Tensor, dict[str, Any]]:
     """Scratch memory for the edges of any one node, with lists of at `least` that length."""
-    rows = starts.numpy()
-    longest = whole_vectors(max(int((rows[1:] - rows[:-1]).max()), least)) + WIDTH
+    longest = edges if edges < _FEW_EDGES else int(starts.diff().max())
+    longest = whole_vectors(max(longest, least)) + WIDTH
     numbers = kernels.NUMBER_ROWS, longest * heads
     return allocate(tasks, lists=(3 * longest, 0), numbers=numbers, **others)
 
@@ -142,7 +146,8 @@ class _Walk:
 
         shares = [x.heads // t.shape[1] for t in tensors.values() if 1 < t.shape[1] < x.heads]
         self.group = math.gcd(GROUPS[-1] if x.exists is None else 1, x.heads, *shares)
-        if backward and self.edges < _DENSE * self.sensors:
+        self.cached = self.sensors * self.width <= _CACHED_FLOATS
+        if backward and not self.cached:  # a walk for each group costs less than parts would
             while self.group > 1 and x.batch * x.heads // self.group < threads:
                 self.group //= 2
         runs = x.batch * x.heads // self.group
@@ -157,27 +162,29 @@ class _Walk:
         heads = self.x.heads
         if self.group < heads and self.group * dim < LINE:
             return new_floats(samples, heads, nodes, dim)
-        return new_floats(samples, nodes, heads, dim).transpose(1, 2)
+        return new_strided((samples, heads, nodes, dim), (nodes * heads * dim, dim, heads * dim, 1))
 
     def new_gradient(self, name: str) -> Tensor:
         x = self.x
-        if name in ("values", "edge_terms"):
+        if name == "values":
             return self.new_on_edges()
         rows, dim = self.tensors[name].shape[2:]
         if name == "features":
             return new_floats(x.batch, x.heads // self.group, rows, dim).zero_()
         if name == "q":
             return self.new_rows(x.batch, rows, dim)
+        if name in _COLUMNS:
+            return new_floats(self.parts * x.batch, dim, x.heads, rows).zero_().transpose(1, 2)
         return self.new_rows(self.parts * x.batch, rows, dim).zero_()
 
     def launch(self, kernel: Kernel, **results: Tensor) -> None:
         x, tensors = self.x, self.tensors | results
-        rows = {name: features(tensors.get(name), x.heads) for name in _TENSORS}
+        rows = _NO_TENSORS | {name: features(own, x.heads) for name, own in tensors.items()}
         count = 0 if x.features is None else x.features.shape[3]
-        widest = max(WIDTH * rows["k"].dim, rows["v"].dim, rows["features"].dim)
-        _memory, scratch = room(
-            self.tasks, x.starts, self.group, count, rows=(3, self.group * widest)
-        )
+        dim = max(rows["k"].dim, rows["v"].dim) if count else 0
+        widest = max(2 * CHUNK * dim, rows["k"].dim, rows["v"].dim, rows["features"].dim)
+        sizes = self.edges, self.group, max(count, dim)
+        _memory, scratch = room(self.tasks, x.starts, *sizes, rows=(3, self.group * widest))
         job = Job(
             tasks=self.tasks,
             batch=x.batch,
@@ -188,7 +195,7 @@ class _Walk:
             starts=ints_at(x.starts),
             sensors=ints_at(x.sensors),
             self_loops=int(x.self_loops),
-            edges_ahead=_EDGES_AHEAD if self.sensors * self.width > _CACHED_FLOATS else 0,
+            edges_ahead=0 if self.cached else _EDGES_AHEAD,
             score=x.score,
             scale=x.scale,
             slope=x.slope,
@@ -206,7 +213,6 @@ def _tensors(x: Inputs) -> dict[str, Tensor]:
     """Those of the job's tensors that the inputs give. Rows are padded to whole vectors."""
     found = {
         "values": x.values,
-        "edge_terms": x.edge_terms,
         "kept": x.exists,
         "real_updates": as_numbers(x.update_mask),
         "real_sensors": as_numbers(x.sensor_mask),
@@ -217,9 +223,14 @@ def _tensors(x: Inputs) -> dict[str, Tensor]:
         rows = getattr(x, name)
         ready = rows is None or (x.score == TERMS and name in ("q", "k"))
         found[name] = rows if ready else in_vectors(rows)
-    for name in ("to_keys", "to_values"):
+    for name, columns in _COLUMNS.items():
         if (matrix := getattr(x, name)) is not None:
-            found[name] = in_vectors(matrix.transpose(1, 2)).contiguous().transpose(1, 2)
+            missing = 0, -matrix.shape[3] % WIDTH, 0, -matrix.shape[2] % WIDTH
+            matrix = F.pad(matrix, missing) if any(missing) else matrix
+            found[name] = in_vectors(matrix)
+            found[columns] = matrix.permute(0, 3, 1, 2).contiguous().transpose(1, 2)
+    if x.one_matrix:
+        found["to_values"], found["value_columns"] = found["to_keys"], found["key_columns"]
     if x.q is not None and x.k is None:
         found["k"] = found["v"]
     return {name: tensor for name, tensor in found.items() if tensor is not None}
@@ -237,16 +248,18 @@ def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:
     """The kernel's gradient, which has every part, sample, head and lane, as that of an input."""
     given = getattr(x, name)
     if gradient.shape[0] > x.batch:
-        gradient, *others = gradient.split(x.batch)
-        for other in others:
-            gradient += other
+        parts, gradient = gradient, gradient[: x.batch]
+        for first in range(x.batch, parts.shape[0], x.batch):
+            gradient += parts[first : first + x.batch]
     gradient = summed(gradient, given)
     if name in FEATURES:
         return _as_features(gradient, given.shape[3])
+    if name in _COLUMNS:
+        return gradient.mT[:, :, : given.shape[2], : given.shape[3]].contiguous()
     return gradient[..., : given.shape[-1]].contiguous()
 
 
 def _as_features(rows: Tensor, dim: int) -> Tensor:
-    if rows.shape[3] == dim and rows.transpose(1, 2).is_contiguous():
-        return rows.detach()  # a view could not be changed in place
+    if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
+        return rows
     return fused.new_features(rows[..., :dim]).copy_(rows[..., :dim])

@@ -31,15 +31,15 @@ EMPTIERS.append(_idle.clear)
 def new_features(like: Tensor, batch: int | None = None) -> Tensor:
     """`fused.new_features` in float32."""
     shape = like.shape if batch is None else (batch, *like.shape[1:])
-    return _new(shape, fused.feature_strides(like))
+    return new_strided(shape, fused.feature_strides(like))
 
 
 def new_floats(*shape: int) -> Tensor:
     """An empty, contiguous tensor."""
-    return _new(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return new_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-def _new(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+def new_strided(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """From idle memory if there is some of that size."""
     size = 4 * math.prod(shape)
     profiled = is_profiling()  # it sees only torch's own memory

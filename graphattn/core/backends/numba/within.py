@@ -57,7 +57,7 @@ def _launch(
     batch, heads, count = x.scores.shape
     tasks, backwards = task_count(batch * heads), d_scores is not None
     d_marks = 1, count + WIDTH if backwards else 0
-    _memory, scratch = edges.room(tasks, x.starts, 1, 0, d_marks=d_marks)
+    _memory, scratch = edges.room(tasks, x.starts, count, 1, 0, d_marks=d_marks)
     real_updates, real_sensors = map(edges.as_numbers, (x.update_mask, x.sensor_mask))
     job = kernels.Job(
         tasks=tasks,
