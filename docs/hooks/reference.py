@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import html
 import importlib
 import inspect
@@ -14,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import typer.main
+from markdown.extensions.toc import slugify
 
 import graphattn
 import graphattn.patterns
@@ -23,10 +25,12 @@ from graphattn.patterns.gallery import GALLERY
 from graphattn.patterns.report import Report
 
 MARKER = re.compile(r"^<!-- generated: (\w+) ?(.*) -->$", re.MULTILINE)
+HEADING_OR_BLOCK = re.compile(r"^#+ (.+)$|^```(\w*).*\n((?s:.*?))^```", re.MULTILINE)
+DOCS = Path(__file__).parents[1]
 
 
 def on_page_markdown(markdown, **_):
-    makers = {"api": api, "commands": commands, "gallery": gallery, "graphattn": transcript}
+    makers = {"api": api, "command": command_reference, "gallery": gallery, "graphattn": transcript}
     makers["signatures"] = signatures
     return MARKER.sub(lambda match: makers[match[1]](*shlex.split(match[2])), markdown)
 
@@ -64,20 +68,48 @@ def signatures(package):
     return "\n".join(["| Names | Arguments |", "|---|---|", *rows])
 
 
-def commands():
-    sections = []
-    for name, command in typer.main.get_command(build_app()).commands.items():
-        shown = [parameter for parameter in command.params if not parameter.hidden]
-        arguments = [p for p in shown if p.param_type_name == "argument"]
-        usage = [_spelling(p) if p.required else f"[{_spelling(p)}]" for p in arguments]
-        usage += ["[OPTIONS]"] * (len(arguments) < len(shown))
-        sections.append(f"## {name}\n\n```text\n{' '.join(['graphattn', name, *usage])}\n```")
-        sections.append(_as_markdown(command.help))
-        if shown:
-            hints = typing.get_type_hints(command.callback)
-            rows = [f"| {_entry(name, p, hints[p.name])} | {_meaning(p)} |" for p in shown]
-            sections.append("\n".join(["| Argument or option | Meaning |", "|---|---|", *rows]))
+def command_reference(name):
+    """A command's usage, and a table of its arguments."""
+    command = typer.main.get_command(build_app()).commands[name]
+    shown = [parameter for parameter in command.params if not parameter.hidden]
+    arguments = [p for p in shown if p.param_type_name == "argument"]
+    usage = [_spelling(p) if p.required else f"[{_spelling(p)}]" for p in arguments]
+    usage += ["[OPTIONS]"] * (len(arguments) < len(shown))
+    sections = [f"`{' '.join(['graphattn', name, *usage])}`: {_as_markdown(command.help)}"]
+    if shown:
+        hints = typing.get_type_hints(command.callback)
+        rows = [
+            f"| {_entry(name, p, hints[p.name])} | {_meaning(p)}{_example(name, p)} |"
+            for p in shown
+        ]
+        sections.append("\n".join(["| Argument or option | Meaning |", "|---|---|", *rows]))
     return "\n\n".join(sections)
+
+
+def _example(command, parameter):
+    """The shortest use of an option on the other pages, with a link to where it is explained."""
+    uses = [
+        (line, link)
+        for line, link in _command_lines()
+        if line.split()[1] == command and set(parameter.opts) & set(line.split()[2:])
+    ]
+    if not uses or parameter.param_type_name != "option":
+        return ""
+    line, link = min(uses, key=lambda use: len(use[0]))
+    return f"<br><small>`{line}` in {link}</small>"
+
+
+@functools.cache
+def _command_lines():
+    found = []
+    for page in sorted(set(DOCS.glob("*.md")) - {DOCS / "commands.md"}):
+        text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+        for heading, language, code in HEADING_OR_BLOCK.findall(text):
+            if heading:
+                link = f"[{heading}]({page.name}#{slugify(heading, '-')})"
+            elif language == "bash":
+                found += [(line, link) for line in re.findall(r"(?m)^graphattn \w[^|\n]*$", code)]
+    return found
 
 
 def _spelling(parameter):

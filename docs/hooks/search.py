@@ -2,7 +2,8 @@
 
 - A table row that starts with an anchor, as an option or a word of the glossary does, is an entry.
 - An API entry is also known by its dotted name.
-- A flag is one word. Its hyphens become non-breaking ones, as the search takes `-` for "without".
+- A flag is one word, and so are Top-k and k-NN. Their hyphens become non-breaking ones, as the
+  search takes `-` for "without". `search.js` turns them back in what it shows.
 """
 
 import json
@@ -16,7 +17,7 @@ ROW_OR_HEADING = re.compile(
     r"|<h[12] [^>]*>(?P<heading>[^<]*)",
     re.DOTALL,
 )
-FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
+ONE_WORD = re.compile(r"(?<![\w-])--[a-z][\w-]*|\b(?:[Tt]op-k|k-NN)\b")
 
 rows = {}
 
@@ -28,7 +29,8 @@ def on_page_content(content, page, **_):
         if found["anchor"]:
             text = f"{heading}: {re.sub('<[^>]+>', '', found['text']).strip()}"
             location = f"{page.url}#{found['anchor']}"
-            rows[page.url].append({"location": location, "title": found["title"], "text": text})
+            entry = {"location": location, "title": found["title"], "text": text, "boost": 2}
+            rows[page.url].append(entry)
 
 
 @event_priority(-50)  # after the index is written, and before it is copied for offline use
@@ -40,5 +42,5 @@ def on_post_build(config):
         if name := re.search(r"#graphattn\.(?!patterns$)(.+)", entry["location"]):
             entry["title"] += f" ({'.'.join(f'ga.{name[1]}'.split('.')[-2:])})"
         for field in ("title", "text"):
-            entry[field] = FLAG.sub(lambda flag: flag[0].replace("-", "\u2011"), entry[field])
+            entry[field] = ONE_WORD.sub(lambda word: word[0].replace("-", "\u2011"), entry[field])
     path.write_text(json.dumps(index), encoding="utf-8")

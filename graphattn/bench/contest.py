@@ -134,19 +134,18 @@ def run(contest: Contest, setup: Setup, seconds: float = 0.0) -> list[Row]:
 
     forwards: Passes = {c.name: functools.partial(_forward, c) for c in contest.contestants}
     forwards, (out,) = _agreeing(forwards, rows, tolerance)
-    for name, timing in timed(forwards).items():
-        rows[name].forward = timing
-    if contest.contestants[0].leaves is None:
-        return list(rows.values())
-
     learners = {
         c.name: c for c in contest.contestants if c.name in forwards and c.leaves is not None
     }
-    d_out = torch.randn_like(out)
-    backwards: Passes = {
-        name: functools.partial(_backward, c, d_out) for name, c in learners.items()
-    }
-    backwards, _ = _agreeing(backwards, rows, tolerance, "backward ")
+    backwards: Passes = {}
+    if contest.contestants[0].leaves is not None:
+        d_out = torch.randn_like(out)
+        backwards = {name: functools.partial(_backward, c, d_out) for name, c in learners.items()}
+        backwards, _ = _agreeing(backwards, rows, tolerance, "backward ")
+
+    # All checks come first: until the allocator has seen large tensors, it makes peers look slow.
+    for name, timing in timed(forwards).items():
+        rows[name].forward = timing
     steps = {name: learners[name].train or work for name, work in backwards.items()}
     for name, timing in timed(steps, warm_up=any(c.train for c in learners.values())).items():
         rows[name].backward = timing

@@ -4,6 +4,7 @@ Sizes are lopsided. The edge lists have empty rows and a node that hears everyth
 that is padding, or that no edge leaves, holds NaN.
 """
 
+import itertools
 import os
 import random
 
@@ -169,22 +170,30 @@ def case(name, use, seed):
     return compute, leaves
 
 
-def triton_seeds(name, use, device, monkeypatch):
-    """One, since each is a compile. The slow interpreter takes two heads and a fifth of the table.
+def place_of(name, use):
+    return list(GRAPHS).index(name) + (SUMS + ON_EDGES).index(use)
 
-    With WHOLE_SWEEP=1 it takes all of it.
-    """
-    number = list(GRAPHS).index(name) + (SUMS + ON_EDGES).index(use)
+
+def pytest_generate_tests(metafunc):
+    """Triton's slow interpreter takes a fifth of the table, or all of it with WHOLE_SWEEP=1."""
+    if metafunc.function is not test_it_agrees_with_reference:
+        return
+    whole = metafunc.config.getoption("--device") != "cpu" or os.environ.get("WHOLE_SWEEP")
+    table = [
+        pytest.param(backend, name, use, marks=[pytest.mark.slow] * (backend == "triton"))
+        for backend, name, use in itertools.product(BACKENDS, GRAPHS, SUMS + ON_EDGES)
+        if backend != "reference" and (backend != "triton" or whole or place_of(name, use) % 5 == 0)
+    ]
+    metafunc.parametrize(("backend", "name", "use"), table)
+
+
+def triton_seeds(name, use, device, monkeypatch):
+    """One, since each is a compile. The interpreter takes two heads."""
     if device.type == "cpu":
         monkeypatch.setitem(globals(), "HEADS", HEADS if name == "by head" else 2)
-        if number % 5 and not os.environ.get("WHOLE_SWEEP"):
-            pytest.skip("left to a GPU, or to WHOLE_SWEEP=1")
-    return [number % 4]
+    return [place_of(name, use) % 4]
 
 
-@pytest.mark.parametrize("use", SUMS + ON_EDGES)
-@pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "reference"])
 def test_it_agrees_with_reference(backend, name, use, device, monkeypatch):
     device = device if backend == "triton" else torch.device("cpu")
     skip_unless_available(backend, device)

@@ -12,7 +12,9 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
+from typer.main import get_command
 
+from graphattn.cli.app import build_app
 from graphattn.patterns.gallery import GALLERY, disc
 from graphattn.patterns.loading import load_pattern
 
@@ -34,6 +36,24 @@ for (const box of document.querySelectorAll("article.md-content__inner *")) {
 const page = document.documentElement;
 if (page.scrollWidth > page.clientWidth) found.push(["page", false, ""]);
 return found;
+"""
+# How each block starts whose copy button lies over text when it is scrolled to its end.
+COVERED = """
+const covered = [];
+for (const button of document.querySelectorAll("pre > .md-code__nav")) {
+  const code = button.parentElement.querySelector("code");
+  code.scrollLeft = code.scrollWidth;
+  const box = button.getBoundingClientRect(), range = document.createRange();
+  const texts = document.createTreeWalker(code, NodeFilter.SHOW_TEXT), lines = [];
+  while (texts.nextNode()) {
+    range.selectNode(texts.currentNode);
+    lines.push(...range.getClientRects());
+  }
+  if (lines.some(line => line.width && line.top < box.bottom && line.right > box.left)) {
+    covered.push(code.innerText.slice(0, 50));
+  }
+}
+return covered;
 """
 # The contrast of the copy button against its block, with no mouse over either.
 CONTRAST = """
@@ -125,11 +145,9 @@ def first_result(browser, query):
         ("ga.Graph.full", "api.html#graphattn.Graph.full"),
         ("from_edge_index", "api.html#graphattn.Graph.from_edge_index"),
         ("neighborhood", "gallery.html#neighbourhood api.html#graphattn.patterns.neighbourhood"),
-        (
-            "NeighborhoodAttention2D",
-            "api.html#graphattn.natten.NeighborhoodAttention2D "
-            "api.html#graphattn.natten.legacy.NeighborhoodAttention2D",
-        ),
+        ("NeighborhoodAttention2D", "api.html#graphattnnatten api.html#graphattnnattenlegacy"),
+        ("Top-k", "glossary.html#top-k"),
+        ("top k", "glossary.html#top-k"),
         ("sensor", "glossary.html#sensor"),
     ],
 )
@@ -141,19 +159,40 @@ def test_a_search_leads_to_the_entry(browser, served, query, entries):
     assert f'id="{anchor}"' in (SITE / page).read_text(encoding="utf-8")
 
 
+def test_a_preview_can_be_pasted(browser, served):
+    browser.get(f"{served}/glossary.html")
+    first_result(browser, "--batch-size")
+    shown = browser.find_element(By.CLASS_NAME, "md-search-result__list").text
+    assert "--batch-size" in shown
+    assert "\u2011" not in shown
+
+
+def test_each_command_has_an_example_and_an_option_leads_on(browser, served):
+    lines = "\n".join(copied(browser, served, "commands.html")).splitlines()
+    assert {line.split()[1] for line in lines if line} == set(get_command(build_app()).commands)
+    row = browser.find_element(By.CSS_SELECTOR, "tr:has(#train--resume)")
+    assert "graphattn train --resume " in row.text
+    assert "training.html#" in row.find_element(By.TAG_NAME, "a").get_attribute("href")
+
+
+def test_a_notebooks_cell_can_be_copied(browser, served):
+    assert [text for text in copied(browser, served, "index.html") if text.startswith("%pip")]
+
+
 def test_the_search_works_from_disk(browser):
     browser.get((SITE / "glossary.html").as_uri())
     assert first_result(browser, "--batch-size") == "commands.html#train--batch-size"
 
 
 @pytest.mark.parametrize("page", sorted({p.name for p in SITE.glob("*.html")} - {"404.html"}))
-def test_nothing_is_cut_off_without_a_sign(browser, served, page):
+def test_nothing_is_cut_off_without_a_sign_or_covered_by_a_button(browser, served, page):
     browser.get(f"{served}/{page}")
     browser.execute_script("document.querySelectorAll('details').forEach(d => d.open = true)")
     for width, scheme in itertools.product((1280, 375), SCHEMES):
         look(browser, width, scheme)
         cut_off = browser.execute_script(CUT_OFF)
         assert [start for _, sign, start in cut_off if not sign] == [], (width, scheme)
+        assert browser.execute_script(COVERED) == [], width
         if width == 1280:
             assert [start for kind, _, start in cut_off if kind == "table"] == []
 
