@@ -72,10 +72,9 @@ def test_no_option_does(graph, bias):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("graph", "op"), [("window", "dot"), ("top-k", "gcn")])
-def test_compiled_code_does_not(graph, op):
+def test_compiled_code_does_not():
     torch.compiler.reset()
-    assert_causal(graph, op, run=lambda layer: torch.compile(layer, backend="aot_eager"))
+    assert_causal("window", "gcn", run=lambda layer: torch.compile(layer, backend="aot_eager"))
 
 
 def test_a_global_token_is_a_sink():

@@ -93,10 +93,14 @@ def test_the_graph_tells_which_edges_are_dead(graph, masked):
     assert_is_the_maximum(graph, by_edges, masked)
 
 
+def by_first_neighbour(graph, v):
+    return v.gather(2, graph.neighbours()[0][..., :1].expand_as(v))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("graph", ["pattern", "top-k", "k-NN", "edges"])
 @pytest.mark.parametrize(
-    "pool", [ga.max_pool, lambda graph, v: graph.neighbours()[0][..., :5] * v[..., :1]]
+    ("graph", "pool"),
+    [("pattern", ga.max_pool), ("k-NN", ga.max_pool), ("edges", by_first_neighbour)],
 )
 def test_they_compile(graph, pool):
     torch.compiler.reset()

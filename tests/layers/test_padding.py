@@ -71,11 +71,11 @@ def assert_same(together, alone, leaves):
     assert_close(*outcomes, atol=2e-4, rtol=2e-4)
 
 
-def assert_as_alone(layer, run=None):
+def assert_as_alone(layer, run=lambda layer: layer):
     x, mask, grids = padded(BOXES, leaders=layer.global_tokens)
     alone = [layer(x[i, mask[i]], grid) for i, grid in enumerate(grids)]
     learning = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    assert_same((run or layer)(x, GRID, mask=mask)[mask], torch.cat(alone), [x, *learning])
+    assert_same(run(layer)(x, GRID, mask=mask)[mask], torch.cat(alone), [x, *learning])
 
 
 @pytest.mark.parametrize("global_tokens", [0, 2])
@@ -84,7 +84,7 @@ def test_on_every_graph(name, global_tokens):
     assert_as_alone(make(name, global_tokens=global_tokens))
 
 
-@pytest.mark.parametrize("name", ["sliding", "calibrated"])
+@pytest.mark.parametrize("name", ["octagon", "calibrated"])
 @pytest.mark.parametrize(
     "backend", ["reference", "torch", "dgl", pytest.param("triton", marks=pytest.mark.slow)]
 )
@@ -98,7 +98,7 @@ def test_on_every_back_end(name, backend):
 def test_compiled(name, whole):
     torch.compiler.reset()
     layer = make(name, global_tokens=1)
-    assert_as_alone(layer, torch.compile(layer, fullgraph=whole, backend="aot_eager"))
+    assert_as_alone(layer, torch.compile(fullgraph=whole, backend="aot_eager"))
 
 
 def test_under_a_transform():

@@ -20,7 +20,7 @@ _BLOCK_VALUES = 2**24
 
 
 def winners(lists: Lists, v: Tensor, backend: str) -> Tensor:
-    """`(batch, heads, lists, dim)` sensors, with −1 for an empty list."""
+    """`(batch, heads, lists, dim)` sensors, numbered from 1. An empty list has 0."""
     v = v.detach()
     fused = backend in ("auto", "numba") and v.shape[0] > 0 and v.shape[2] <= _MOST_FUSED_SENSORS
     fused = fused and not watched() and not numba.refusal_for(v)
@@ -45,4 +45,4 @@ def _by_scatter(lists: Lists, v: Tensor) -> Tensor:
     peak = heard.new_full(shape, -math.inf).scatter_reduce(2, owner, heard, "amax")
     at_peak = torch.where((heard == peak.gather(2, owner)) & (sensor >= 0), sensor, sensors)
     first = at_peak.new_full(shape, sensors).scatter_reduce(2, owner, at_peak, "amin")
-    return torch.where(first == sensors, -1, first)
+    return torch.where(first == sensors, 0, first + 1)

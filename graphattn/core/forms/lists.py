@@ -42,6 +42,8 @@ class Lists(NamedTuple):
 @torch.no_grad()
 def lists_of(form: Form, device: torch.device) -> Lists:
     """The lists of a form that has no `parts`. Those of padded update nodes may not be empty."""
+    if isinstance(form, Nearest) and not form.global_tokens:  # a tile for each node, in order
+        return _of_groups(form.evaluated(), device)._replace(list_of_node=None)
     form = form.evaluated()
     if isinstance(form, Routes):
         form = form.picked_edges()

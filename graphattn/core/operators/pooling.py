@@ -1,6 +1,7 @@
 """The maximum over a node's sensors."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends.maxima import winners
@@ -10,6 +11,7 @@ from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.operators.arguments import check_nodes
 from graphattn.core.tensors.checks import check_device, check_groups, check_planes
 from graphattn.core.tensors.heads import with_heads
+from graphattn.core.tensors.padding import zeroed
 from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import pinned
 
@@ -47,8 +49,5 @@ def max_pool(graph: Graph, v: Tensor) -> Tensor:
 
 def _pooled(form: Form, v: Tensor, backend: str) -> Tensor:
     lists = lists_of(form, v.device)
-    winner = winners(lists, v, backend)
-    hears = lists.by_node(winner[..., :1] >= 0)
-    if form.update_mask is not None:
-        hears = hears & form.update_mask[:, None, :, None]
-    return torch.where(hears, lists.by_node(v.gather(2, winner.clamp(min=0))), 0)
+    largest = F.pad(v, (0, 0, 1, 0)).gather(2, winners(lists, v, backend))
+    return zeroed(lists.by_node(largest), form.update_mask)

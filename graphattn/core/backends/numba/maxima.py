@@ -106,7 +106,7 @@ def _winner(values: Floats, stride: int, sensors: IntsAt, count: int) -> Vector:
             value = where(value < math.inf, value, math.inf)  # also for a NaN
             wins = (value > peak) | ((value == peak) & (number < winner))
             peak, winner = where(value > peak, value, peak), where(wins, number, winner)
-    return where(winner < math.inf, winner, -1)
+    return where(winner < math.inf, winner + 1, 0)
 
 
 KERNEL = Kernel("cpu_maxima", Inputs, _find, lambda *unused: {}, _new_results)
