@@ -96,7 +96,7 @@ def _example(command, parameter):
     if not uses or parameter.param_type_name != "option":
         return ""
     line, link = min(uses, key=lambda use: len(use[0]))
-    return f"<br><small>`{line}` in {link}</small>"
+    return f"<br>`{line}` in {link}"
 
 
 @functools.cache
