@@ -100,8 +100,8 @@ def kept_for_backward(work: Work) -> int:
     sizes: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
-        if type(tensor) not in (Tensor, torch.nn.Parameter):  # a peer's wrapper has no storage
-            return tensor
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return tensor  # a peer's wrapper or sparse matrix has no storage
         storage = tensor.untyped_storage()
         sizes[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()

@@ -109,7 +109,7 @@ def random_case(name, seed):
         options |= flags("improved", "normalize", "cached", "bias")
         options["add_self_loops"] = options["normalize"] and rng.random() < 0.7
         if not sparse and rng.random() < 0.6:
-            call["edge_weight"] = torch.rand(edges, requires_grad=True)
+            call["edge_weight"] = torch.rand(edges, requires_grad=rng.random() < 0.5)
     else:
         options |= {"eps": 0.3} | flags("train_eps")
     if name in ("GCNConv", "GINConv") and not sparse and rng.random() < 0.3:
@@ -129,7 +129,9 @@ def random_case(name, seed):
 
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.parametrize("name", NAMES)
-def test_a_sweep_over_the_options_agrees(name, seed):
+def test_a_sweep_over_the_options_agrees(monkeypatch, name, seed):
+    if seed % 2:
+        monkeypatch.setattr("graphattn.fronts.pyg.sums._MOST_UNSORTED", 0)
     options, args, call = random_case(name, seed)
     ours, theirs = (make(library, name, **options) for library in (fused, pyg))
     assert_same(ours, theirs, *args, **call)
@@ -164,6 +166,15 @@ def test_second_derivatives_and_changes_in_place(name):
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
+def test_a_vectorised_jacobian():
+    x, index = plain_input("GINConv")[1]
+
+    def jacobian(layer):
+        return torch.autograd.functional.jacobian(lambda x: layer(x, index), x, vectorize=True)
+
+    assert_close(jacobian(make(fused, "GCNConv")), jacobian(make(pyg, "GCNConv")))
+
+
 @pytest.mark.parametrize(("nodes", "edges"), [(0, 0), (4, 0), (1, 2)])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_smallest_graphs(name, nodes, edges):
@@ -185,10 +196,11 @@ def test_an_index_is_read_anew_and_checked(name, node):
         ours(*args)
 
 
-def test_a_cached_gcn_keeps_its_first_graph_until_it_is_reset():
+@pytest.mark.parametrize("edges", [EDGES, 900_000])
+def test_a_cached_gcn_keeps_its_first_graph_until_it_is_reset(edges):
     layers = [make(library, "GCNConv", cached=True) for library in (fused, pyg)]
     for step in range(3):
-        assert_same(*layers, *plain_input("GCNConv")[1][:2])
+        assert_same(*layers, *plain_input("GCNConv", 3000, edges)[1][:2], tolerance=1e-3)
         for layer in layers * step:
             torch.manual_seed(0)
             layer.reset_parameters()
@@ -298,6 +310,7 @@ def test_convert_swaps_the_layers_of_a_trained_copy(model):
 class Net(nn.Module):
     def __init__(self, library):
         super().__init__()
+        torch.manual_seed(1)
         self.first = library.GATConv((-1, -1), 4, heads=2, add_self_loops=False)
         self.second = library.TransformerConv((-1, -1), 3)
 

@@ -156,7 +156,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, *d_notes: Tensor) -> tuple[Tensor | None, ...]:
         count, saved = len(ctx.needs_input_grad) - 1, ctx.saved_tensors
-        if ctx.replay is not None and (torch.is_grad_enabled() or not _has_memory(d_out)):
+        if ctx.replay is not None and (torch.is_grad_enabled() or not has_memory(d_out)):
             return None, *_replayed(ctx.replay, saved[:count], d_out)
         inputs = leaves.fill(ctx.skeleton, saved)
         found = ctx.kernel.gradients(inputs, d_out, saved[count:], ctx.wanted)
@@ -188,7 +188,7 @@ def _replayed(skeleton: Call, tensors: Sequence[Tensor], d_out: Tensor) -> list[
     return [next(found) if alias.requires_grad else None for alias in aliases]
 
 
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     """False for a batch of gradients, as in a vectorised Jacobian."""
     try:
         tensor.data_ptr()

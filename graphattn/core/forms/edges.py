@@ -200,6 +200,11 @@ def earlier(sensor: Tensor, update: Tensor) -> Tensor:
 
 
 def check_ends(index: Tensor, sensors: int, updates: int) -> None:
+    if index.numel() == 0:
+        return
+    least, most = torch.aminmax(index)
+    if int(least) >= 0 and int(most) < min(sensors, updates):
+        return
     for side, row, count in (("sensor", index[0], sensors), ("update", index[1], updates)):
         if len(outside := row[(row < 0) | (row >= count)]):
             kind = "node" if sensors == updates else side

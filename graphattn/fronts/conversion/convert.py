@@ -22,7 +22,8 @@ Layers = int | slice | Iterable[int] | None
 
 SUPPORTED = (
     "timm's VisionTransformer and Eva; transformers' ViT, DeiT, ViT-MSN, DINOv2, DINOv3, I-JEPA, "
-    "CLIP and SigLIP, and its models of text or sound"
+    "CLIP and SigLIP, and its models of text or sound, and "
+    "models with PyG's GATConv, GATv2Conv, TransformerConv, GCNConv or GINConv"
 )
 
 
@@ -34,6 +35,7 @@ def convert(
     A timm or transformers ViT runs its attention along the edges of `graph`, on the grid of each
     input's patches. Class and register tokens hear and are heard by all. Any other transformers
     model gets `attn_implementation="graphattn"`, which skips what it masks, with the same results.
+    A model with PyG's layers gets those of `graphattn.pyg`, also with the same results.
 
     Args:
         model: Such a model, or one that holds it. It is left as it is.
@@ -53,6 +55,8 @@ def convert(
         torch.Size([2, 1000])
     """
     check_backend(backend)
+    if _has_pyg_layers(model):
+        return _convert_pyg(model, graph, layers, backend)
     if not _vits(model):
         return _convert_text(model, graph, layers, backend)
     family, path = _the_vit(model)
@@ -115,6 +119,25 @@ def _convert_text(model: Model, graph: Graphs | None, layers: Layers, backend: s
     converted = copy.deepcopy(model)
     family.divert_text(converted, diversions)
     return converted
+
+
+def _has_pyg_layers(model: object) -> bool:
+    if "torch_geometric" not in sys.modules or not isinstance(model, nn.Module):
+        return False
+    from graphattn.fronts.pyg.conversion import has_layers
+
+    return has_layers(model)
+
+
+def _convert_pyg(model: Model, graph: Graphs | None, layers: Layers, backend: str) -> Model:
+    from graphattn.fronts.pyg.conversion import swapped
+
+    if graph is not None or layers is not None or backend != "auto":
+        raise InputError(
+            "a model with PyG's layers takes no graph, layers or backend; "
+            "to convert a ViT or a text model inside it, pass that part alone"
+        )
+    return swapped(model)
 
 
 def _vits(model: object) -> list[tuple[ModuleType, str]]:

@@ -48,9 +48,12 @@ class Fused(MessagePassing):  # type: ignore[misc]
         if edge_index.layout != torch.strided:
             index, values = to_edge_index(edge_index)
             return Graph.from_edge_index(index.flip(0), sides), values
+        return Graph.from_edge_index(self._index(edge_index), sides), None
+
+    def _index(self, edge_index: Tensor) -> Tensor:
+        """With the sensors in row 0."""
         index = plain(edge_index)
-        index = index if self.flow == "source_to_target" else index.flip(0)
-        return Graph.from_edge_index(index, sides), None
+        return index if self.flow == "source_to_target" else index.flip(0)
 
     def _declines(self, reason: str | None) -> bool:
         """Whether there is a reason to run PyG's code, which `record_paths` then gives."""

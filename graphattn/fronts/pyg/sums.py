@@ -8,14 +8,48 @@ from torch import Tensor
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_remaining_self_loops, add_self_loops
 
+from graphattn.core.backends import choices
+from graphattn.core.forms.edges import check_ends
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import weighted_sum
 from graphattn.core.tensors.precision import wide
+from graphattn.core.tensors.tracing import is_eager
 from graphattn.fronts.pyg.base import Fused, Pair, Size, may_have_loops, plain
 
+_MOST_UNSORTED = 2**22
+"""Up to so many edges × features, a sum on one thread is done before a sort would pay off."""
 
-def _summed(graph: Graph, x: Tensor, weights: Tensor | None) -> Tensor:
-    """`x` is `(…, nodes, features)`, and `weights` are in the order of `graph.edges()`."""
+
+def _is_short(x: Tensor, width: int, edge_index: Tensor, weights: Tensor | None) -> bool:
+    if not (is_eager(x) and x.ndim == 2 and x.dtype == torch.float32):
+        return False
+    if weights is not None and (weights.requires_grad or weights.shape != edge_index.shape[1:]):
+        return False
+    listed = edge_index.layout == torch.strided and edge_index.dtype == torch.int64
+    plain_weights = weights is None or (weights.dtype == torch.float32 and weights.is_cpu)
+    return listed and plain_weights and edge_index.shape[1] * width <= _MOST_UNSORTED
+
+
+def _short_sum(
+    layer: Fused, x: Tensor, edge_index: Tensor, weights: Tensor | None, updates: int
+) -> Tensor:
+    from graphattn.core.backends.numba.unsorted import summed
+
+    choices.note(choices.Choice("numba", "unsorted/weighted_sum", {}), False)
+    return summed(x, layer._index(edge_index), weights, updates)
+
+
+def _sorted(
+    layer: Fused, edge_index: Tensor, weights: Tensor | None, sides: tuple[int, int]
+) -> tuple[Graph, Tensor | None]:
+    """The graph, and the weights in its order. Those of a sparse matrix are its values."""
+    graph, values = layer._graph(edge_index, sides)
+    weights = weights if values is None else values
+    return graph, None if weights is None else graph.arrange(weights)
+
+
+def _sum(x: Tensor, graph: Graph, weights: Tensor | None) -> Tensor:
+    """`x` is `(…, nodes, features)`."""
     v = x.reshape(-1, 1, *x.shape[-2:])
     out = weighted_sum(graph, v, weights=None if weights is None else weights[None])
     return out.view(*x.shape[:-2], graph.updates, x.shape[-1])
@@ -24,78 +58,76 @@ def _summed(graph: Graph, x: Tensor, weights: Tensor | None) -> Tensor:
 class GCNConv(Fused, pyg.GCNConv):  # type: ignore[misc]
     """`torch_geometric.nn.GCNConv`, with no vector stored for any edge."""
 
-    _sorted: tuple[Any, Graph, Tensor | None] | None = None
-    """With `cached=True`: what PyG has cached, and the graph and the weights made from that."""
+    _cached_graph: tuple[Tensor, Graph, Tensor | None] | None = None
+    """With `cached=True`: the edges that PyG has cached, and what `_sorted` made of them."""
 
-    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        out: Tensor
+    def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Any:
         reason = self._refusal(x, edge_index) if isinstance(x, Tensor) else "x is not one tensor"
-        if edge_weight is not None and not (
-            edge_weight.ndim == 1 and edge_weight.is_floating_point()
+        if edge_weight is not None and (
+            edge_weight.ndim != 1 or not edge_weight.is_floating_point()
         ):
             reason = reason or "edge_weight is not (edges,) floats"
         if self._declines(reason):
             # propagate_type: (x: Tensor, edge_weight: OptTensor)
-            out = super().forward(x, edge_index, edge_weight)
-            return out
+            return super().forward(x, edge_index, edge_weight)
 
-        scale = None
-        if not self.normalize:
-            graph, weights = self._weighted(edge_index, edge_weight, x.size(-2))
-        elif self.cached or edge_index.layout != torch.strided:
-            graph, weights = self._normalised(edge_index, edge_weight, x)
+        out, sides = self.lin(x), self._sides(x)
+        given = x.dtype if self.normalize else out.dtype
+        dtype = torch.promote_types(out.dtype, given if edge_weight is None else edge_weight.dtype)
+        out, listed = out.to(dtype), edge_index.layout == torch.strided
+        short = _is_short(out, self.out_channels, edge_index, edge_weight)
+        if self.normalize and listed and not (short or self.cached):
+            out = self._scaled_sum(out, edge_index, edge_weight).to(dtype)
+            return out if self.bias is None else out + self.bias
+
+        if self.normalize:
+            edge_index, edge_weight = self._normalised(x, edge_index, edge_weight)
+        if _is_short(out, self.out_channels, edge_index, edge_weight):
+            out = _short_sum(self, out, edge_index, edge_weight, sides[1])
+        elif self.normalize and self.cached:
+            kept = self._cached_graph
+            if kept is None or kept[0] is not edge_index or kept[1].sensors != sides[0]:
+                kept = self._cached_graph = (
+                    edge_index,
+                    *_sorted(self, edge_index, edge_weight, sides),
+                )
+            out = _sum(out, *kept[1:])
         else:
-            graph, weights = self._weighted(*self._looped(edge_index, edge_weight, x), x.size(-2))
-            scale = _scale(graph, weights, wide(x.dtype))
-        out, given = self.lin(x), x.dtype if weights is None else weights.dtype
-        dtype = (
-            out.dtype
-            if weights is None and scale is None
-            else torch.promote_types(out.dtype, given)
-        )
-        if scale is None:
-            out = _summed(graph, out.to(dtype), weights)
-        else:
-            out = (scale * _summed(graph, scale * out, weights)).to(dtype)
+            out = _sum(out, *_sorted(self, edge_index, edge_weight, sides))
         return out if self.bias is None else out + self.bias
 
-    def _weighted(
-        self, edge_index: Tensor, edge_weight: Tensor | None, nodes: int
-    ) -> tuple[Graph, Tensor | None]:
-        graph, values = self._graph(edge_index, (nodes, nodes))
-        weights = edge_weight if values is None else values
-        return graph, None if weights is None else graph.arrange(weights)
-
-    def _looped(self, edge_index: Tensor, edge_weight: Tensor | None, x: Tensor) -> Any:
+    def _looped(self, edge_index: Tensor, edge_weight: Tensor | None, nodes: int) -> Any:
         if not self.add_self_loops:
             return edge_index, edge_weight
         add = add_remaining_self_loops if may_have_loops(edge_index) else add_self_loops
-        return add(plain(edge_index), edge_weight, 2.0 if self.improved else 1.0, x.size(-2))
+        return add(plain(edge_index), edge_weight, 2.0 if self.improved else 1.0, nodes)
 
-    def _normalised(
-        self, edge_index: Tensor, edge_weight: Tensor | None, x: Tensor
-    ) -> tuple[Graph, Tensor | None]:
-        """By PyG's own rule, and through its cache."""
-        nodes, edges = x.size(-2), self._cached_edge_index
-        if edges is None:
-            if edge_index.layout == torch.strided:
-                self._graph(edge_index, (nodes, nodes))  # for a clear error on a bad index
-            options = self.improved, self.add_self_loops, self.flow, x.dtype
-            edges = gcn_norm(edge_index, edge_weight, nodes, *options)
-        if not self.cached:
-            return self._weighted(*edges, nodes)
-        if self._sorted is None or self._sorted[0] is not edges or self._sorted[1].sensors != nodes:
-            self._cached_edge_index, self._sorted = edges, (edges, *self._weighted(*edges, nodes))
-        return self._sorted[1:]
+    def _scaled_sum(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
+        """The nodes are scaled by their degrees before and after the sum, in place of each edge."""
+        nodes, dtype = x.size(-2), wide(x.dtype)
+        graph, weights = _sorted(
+            self, *self._looped(edge_index, edge_weight, nodes), (nodes, nodes)
+        )
+        if weights is None:
+            degree = graph.degrees(dtype=dtype)[0][:, None]
+        else:
+            degree = _sum(x.new_ones(nodes, 1, dtype=dtype), graph, weights)
+        scale = degree.masked_fill(degree == 0, torch.inf).rsqrt()
+        return scale * _sum(scale * x, graph, weights)
 
-
-def _scale(graph: Graph, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`(nodes, 1)`: one over the root of the weight into each node, or 0 where there is none."""
-    if weights is None:
-        degree = graph.degrees(dtype=dtype)[0][:, None]
-    else:
-        degree = _summed(graph, weights.new_ones(graph.sensors, 1, dtype=dtype), weights)
-    return degree.masked_fill(degree == 0, torch.inf).rsqrt()
+    def _normalised(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Any:
+        """The edges and their weights, by PyG's own rule and through its cache."""
+        if self._cached_edge_index is not None:
+            return self._cached_edge_index
+        nodes, loops = x.size(-2), self.add_self_loops
+        if edge_index.layout == torch.strided:
+            if not torch.compiler.is_compiling():
+                check_ends(plain(edge_index), nodes, nodes)
+            (edge_index, edge_weight), loops = self._looped(edge_index, edge_weight, nodes), False
+        edges = gcn_norm(edge_index, edge_weight, nodes, self.improved, loops, self.flow, x.dtype)
+        if self.cached:
+            self._cached_edge_index = edges
+        return edges
 
 
 class GINConv(Fused, pyg.GINConv):  # type: ignore[misc]
@@ -105,7 +137,9 @@ class GINConv(Fused, pyg.GINConv):  # type: ignore[misc]
         if self._declines(self._refusal(x, edge_index, size)):
             # propagate_type: (x: OptPairTensor)
             return super().forward(x, edge_index, size)
-        heard, own = (x, x) if isinstance(x, Tensor) else x
-        graph, values = self._graph(edge_index, self._sides(x, size))
-        out = _summed(graph, heard, None if values is None else graph.arrange(values))
+        (heard, own), sides = (x, x) if isinstance(x, Tensor) else x, self._sides(x, size)
+        if _is_short(heard, heard.shape[-1], edge_index, None):
+            out = _short_sum(self, heard, edge_index, None, sides[1])
+        else:
+            out = _sum(heard, *_sorted(self, edge_index, None, sides))
         return self.nn(out if own is None else torch.addcmul(out, 1 + self.eps, own))
