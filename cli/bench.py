@@ -137,7 +137,9 @@ def _chosen(names: list[str], texts: Sequence[str]) -> list[str]:
 
 def _as_data(row: Row) -> dict[str, Any]:
     def milliseconds(timing: Timing | None) -> dict[str, float] | None:
-        return timing and {"median_ms": 1e3 * timing.median, "spread_ms": 1e3 * timing.spread}
+        if timing is None:
+            return None
+        return {"median_ms": 1e3 * timing.median, "spread_ms": 1e3 * timing.spread}
 
     return vars(row) | {
         "forward": milliseconds(row.forward),

@@ -27,23 +27,21 @@ def _contest(setup: Setup, kernel: int, split: bool) -> Contest:
     batch, heads, head_dim = setup.batch or 8, setup.heads or 3, setup.head_dim or 32
     pattern = neighbourhood(kernel)
     form = pattern_form(pattern, grid, None, 0)
-    leaves = [setup.random(batch, heads, form.updates, head_dim) for _ in range(3)]
+    q, k, v = (setup.random(batch, heads, form.updates, head_dim) for _ in range(3))
 
     def attend() -> Tensor:
-        q, k, v = (x.unflatten(2, grid) for x in leaves)
+        query, key, value = (x.unflatten(2, grid) for x in (q, k, v))
         if split:
-            weights = legacy.na2d_qk(q * head_dim**-0.5, k, kernel).softmax(-1)
-            return legacy.na2d_av(weights, v, kernel).flatten(2, 3)
-        q, k, v = (x.movedim(1, 3) for x in (q, k, v))
-        return na2d(q, k, v, kernel).movedim(3, 1).flatten(2, 3)
+            weights = legacy.na2d_qk(query * head_dim**-0.5, key, kernel).softmax(-1)
+            return legacy.na2d_av(weights, value, kernel).flatten(2, 3)
+        query, key, value = (x.movedim(1, 3) for x in (query, key, value))
+        return na2d(query, key, value, kernel).movedim(3, 1).flatten(2, 3)
 
-    ours = Contestant(OURS, lambda: scope.within(scope.Scope(setup.backend), attend), leaves)
-    peers = [
-        Contestant(
-            name, functools.partial(peer, *leaves, None), leaves, compiled="compiled" in name
-        )
-        for name, peer in pattern_peers.peers(pattern, form, setup.device).items()
-    ]
+    ours = Contestant(OURS, lambda: scope.within(scope.Scope(setup.backend), attend), (q, k, v))
+    peers = []
+    for name, peer in pattern_peers.peers(pattern, form, setup.device).items():
+        forward = functools.partial(peer, q, k, v, None)
+        peers.append(Contestant(name, forward, (q, k, v), compiled="compiled" in name))
     title = describe(
         f"{'split' if split else 'fused'}, kernel {kernel}", grid, batch, heads, head_dim
     )

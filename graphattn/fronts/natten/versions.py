@@ -88,7 +88,7 @@ def of_0_21() -> Package:
         "attention": _lacking("attention", "call torch's scaled_dot_product_attention"),
         "merge_attentions": _lacking("merge_attentions", "pass additional_keys to na2d"),
     }
-    no_configs = {
+    no_configs: Names = {
         f"get_{passes}configs_for_{backend}_{kind}": lambda *args, **named: []
         for passes in ("", "bwd_")
         for backend in ("cutlass", "cutlass_hopper", "cutlass_blackwell", "flex")
