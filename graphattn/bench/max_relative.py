@@ -33,7 +33,7 @@ def contest(setup: Setup) -> Contest:
         out: Tensor = linear(torch.cat([x, largest() - x], dim=-1))
         return out
 
-    ways = {
+    ways: dict[str, Callable[[], Tensor]] = {
         OURS: ours,
         "topk and gather": functools.partial(_by_gather, x),
         "topk and index_select": functools.partial(_by_rows, x),

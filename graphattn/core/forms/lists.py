@@ -116,7 +116,7 @@ def _of_groups(form: Grouped, device: torch.device) -> Lists:
         owners.append(numbers.expand(-1, cells).flatten())
         list_of_slot.append(numbers.expand(-1, update.size(1)).flatten())
         lists, longest = lists + tiles, max(longest, cells)
-    planes = torch.broadcast_shapes(*(own.shape[:2] for own in sensors))  # type: ignore[no-untyped-call]
+    planes = torch.broadcast_shapes(*(own.shape[:2] for own in sensors))
     return Lists(
         sensor=torch.cat([own.expand(*planes, -1) for own in sensors], dim=2),
         owner=torch.cat(owners),

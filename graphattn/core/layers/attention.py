@@ -26,11 +26,10 @@ from graphattn.core.graphs.builders.heads import (
     unweighted,
 )
 from graphattn.core.graphs.graph import Graph, form_of
-from graphattn.core.layers.bias import FullBias
 from graphattn.core.layers.boxes import on_boxes
 from graphattn.core.layers.linear import quickly
 from graphattn.core.layers.places import Axes, rotated
-from graphattn.core.layers.position import Alibi, bias_for, check_declared, make_bias
+from graphattn.core.layers.position import Alibi, bias_for, check_declared, make_bias, reads_size
 from graphattn.core.layers.tokens import (
     Nodes,
     as_edge_features,
@@ -271,29 +270,21 @@ class GraphAttention(nn.Module):
 
     def _padding_moves(self, updates: Nodes, sensors: Nodes, finished: Form | None) -> bool:
         """Whether padding could move the edges or the bias of the real nodes."""
-        x, cross = updates.features, sensors is not updates
+        x = updates.features
         if (updates.mask is None and sensors.mask is None) or x.shape[0] == 0 or x.is_meta:
             return False
         if finished is None:
             builders = [] if self.builder is None else by_head(self.builder)
-            if any(isinstance(own, Fixed) for own in builders):  # a head's graph fixes the nodes
-                return False
-            patterns, uniform = self._patterns, not any(reads_grid(own) for own in builders)
-        elif isinstance(finished, Tiles) and not finished.masked:
-            if finished.pattern and (finished.grid, finished.sensor_grid) != (
-                updates.grid,
-                sensors.grid,
-            ):
-                return False
-            patterns, uniform = (finished.pattern,), tables.is_uniform(finished.pattern)
+            can_move = not any(isinstance(own, Fixed) for own in builders)
+            patterned, uniform = len(self._patterns) > 0, not any(reads_grid(b) for b in builders)
+        elif isinstance(finished, Tiles):
+            on_these = finished.grid == updates.grid and finished.sensor_grid == sensors.grid
+            can_move = not finished.masked and (on_these or not finished.pattern)
+            patterned, uniform = finished.pattern != "", tables.is_uniform(finished.pattern)
         else:
             return False
-        by_size = cross if isinstance(self.bias, Alibi) else self._resamples_bias()
-        return not uniform or (cross and any(patterns)) or by_size
-
-    def _resamples_bias(self) -> bool:
-        biases = self.bias if isinstance(self.bias, nn.ModuleList) else [self.bias]
-        return any(isinstance(bias, FullBias) for bias in biases)
+        cross = sensors is not updates
+        return can_move and (not uniform or (cross and patterned) or reads_size(self.bias, cross))
 
     def _causal_axes(self, graph: Graph | None) -> Axes:
         """Those of the graph to come. RoPE needs them before a builder runs."""

@@ -60,7 +60,7 @@ def on_boxes(
             "a padding mask; export it without one"
         )
     if torch.compiler.is_compiling():  # the sizes depend on the mask's values
-        return torch.compiler.disable(on_boxes)(attend, updates, sensors, patterns)  # type: ignore[no-any-return, no-untyped-call]
+        return torch.compiler.disable(on_boxes)(attend, updates, sensors, patterns)  # type: ignore[no-any-return]
     update_crops, sensor_crops = _crops(updates, sensors, patterns)
     if [(u.grid, s.grid) for u, s in zip(update_crops, sensor_crops, strict=True)] == [
         (updates.grid, sensors.grid)

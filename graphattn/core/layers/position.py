@@ -45,6 +45,13 @@ def make_bias(
     return None if each.count(None) == len(each) else nn.ModuleList(each)
 
 
+def reads_size(bias: nn.Module | None, cross: bool) -> bool:
+    """Whether the bias of two cells depends on the size of their grids."""
+    if isinstance(bias, nn.ModuleList):
+        return any(reads_size(own, cross) for own in bias)
+    return isinstance(bias, FullBias) or (cross and isinstance(bias, Alibi))
+
+
 def check_declared(builder: nn.Module, form: Form) -> None:
     """Refuse a pattern that is owed a bias, and has none since its builder did not name it."""
     for own, part in zip(by_head(builder), form.parts or (form,), strict=False):

@@ -31,9 +31,9 @@ def pinned(sizes: Iterable[int]) -> tuple[int, ...]:
     `torch.compile` compiles again for other sizes. A trace or an ONNX file would not notice them,
     and would use these tables, so both are refused.
     """
-    plain = []
+    plain, compiling = [], torch.compiler.is_compiling()
     for size in sizes:
-        if type(size) is not int or torch.compiler.is_compiling():
+        if compiling or type(size) is not int:
             _check_fixed(size)
         plain.append(operator.index(size))
     return tuple(plain)
