@@ -357,5 +357,6 @@ def test_it_compiles_whole_and_once_for_all_sizes(name, recent_compiler):
     )
     for nodes, edges in ((NODES, EDGES), (17, 31)):
         args = plain_input(name, nodes, edges)[1]
+        graphs.clear()
         assert_same(ours, make(pyg, name, **options), *args, backends=[])
-    assert ["graphattn.cpu_edges" in graph for graph in graphs] == [True]
+        assert {"graphattn.cpu_edges" in graph for graph in graphs} == ({True} if nodes == NODES else set())
