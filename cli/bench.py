@@ -46,6 +46,9 @@ def command(
         list[int] | None,
         typer.Option(min=1, help="A length for masks or a text model. Repeatable."),
     ] = None,
+    train: Annotated[
+        bool, typer.Option("--train", help="Time a text model's backward pass too.")
+    ] = False,
     edges: Annotated[
         list[Path] | None, typer.Option(help="An .npz of edges for pyg. Repeatable.")
     ] = None,
@@ -71,8 +74,11 @@ def command(
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     check_probability("--dropout", dropout)
     if target.startswith(bench_vit.PREFIXES) and not tokens:
-        if any((grid, batch, heads, head_dim, op, dropout, mask, within, edges, only, not bias)):
-            raise InputError(f"{target} has its own layers; it takes --image, --size and --exact")
+        others = grid, batch, heads, head_dim, op, dropout, mask, within, edges, only, train
+        if any(others) or not bias:
+            raise InputError(
+                f"{target} has its own layers; it takes --image, --size and --exact, or --tokens"
+            )
         machine_options = backend or "auto", device or "auto", dtype
         bench_vit.run(target, image or (), size, exact or (), *machine_options, as_json)
         return
@@ -99,6 +105,7 @@ def command(
         mask=mask,
         within=within,
         tokens=tuple(tokens or ()),
+        train=train,
         edges=tuple(edges or ()),
     )
     check_device_has(setup.device, dtype, dtype_flag="--dtype ")

@@ -14,12 +14,15 @@ def command(
     output: Annotated[
         Path | None, Option(help="An .onnx file. By default, model.onnx in the run's folder.")
     ] = None,
+    example: Annotated[
+        list[Path] | None, Option(help="An image on which routing picks its budgets. Repeatable.")
+    ] = None,
 ) -> None:
     """Write a run's model as ONNX, after checking the file in onnxruntime."""
     from graphattn.vision.export import export
 
     tell(f"Exporting {run}")
-    done = export(run, output)
+    done = export(run, output, example or ())
     shape = ", ".join(map(str, done.input_shape))
     show(
         f"Wrote {done.path} ({done.path.stat().st_size / 1e6:.1f} MB): "

@@ -13,7 +13,14 @@ from torch import Tensor
 from graphattn.core.backends.choices import record_paths
 from graphattn.errors import InputError, by
 from graphattn.patterns.limits import check_grid, check_limit
-from graphattn.support.timing import Timing, Work, interleaved, kept_for_backward, peak_memory
+from graphattn.support.timing import (
+    Timing,
+    Work,
+    interleaved,
+    kept_for_backward,
+    peak_memory,
+    seconds_of,
+)
 
 OURS = "graphattn"
 
@@ -39,6 +46,7 @@ class Setup:
     mask: bool = False
     within: str | None = None
     tokens: tuple[int, ...] = ()
+    train: bool = False
     edges: tuple[Path, ...] = ()
 
     def takes(self, target: str, *options: str) -> None:
@@ -90,6 +98,8 @@ class Contestant:
     train: Work | None = None
     """What to time as the backward column, if more than forward and backward."""
     compiled: bool = False
+    remark: Callable[[], str] | None = None
+    """A note, asked for after the timing."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +110,7 @@ class Contest:
     tolerance: float = 1e-4
     """Of the error's norm, as a share of the result's, in float32."""
     rounds: int = 5
-    """The fewest that are timed, after the round that checks the results."""
+    """The fewest that are timed, after the round that checks the results. With 0, that one is."""
     memory: bool = True
     """Whether to measure it, which takes two more passes."""
 
@@ -133,26 +143,34 @@ def run(contest: Contest, setup: Setup, seconds: float = 0.0) -> list[Row]:
     )
 
     forwards: Passes = {c.name: functools.partial(_forward, c) for c in contest.contestants}
-    forwards, (out,) = _agreeing(forwards, rows, tolerance)
+    forwards, (out,), first_forward = _agreeing(forwards, rows, tolerance, setup.device)
     learners = {
         c.name: c for c in contest.contestants if c.name in forwards and c.leaves is not None
     }
     backwards: Passes = {}
+    first_backward: dict[str, Timing] = {}
     if contest.contestants[0].leaves is not None:
         d_out = torch.randn_like(out)
         backwards = {name: functools.partial(_backward, c, d_out) for name, c in learners.items()}
-        backwards, _ = _agreeing(backwards, rows, tolerance, "backward ")
+        backwards, _, first_backward = _agreeing(
+            backwards, rows, tolerance, setup.device, "backward "
+        )
 
     # All checks come first: until the allocator has seen large tensors, it makes peers look slow.
-    for name, timing in timed(forwards).items():
+    for name, timing in (timed(forwards) if contest.rounds else first_forward).items():
         rows[name].forward = timing
     steps = {name: learners[name].train or work for name, work in backwards.items()}
-    for name, timing in timed(steps, warm_up=any(c.train for c in learners.values())).items():
+    warm_up = any(c.train for c in learners.values())
+    timings = timed(steps, warm_up=warm_up) if contest.rounds else first_backward
+    for name, timing in timings.items():
         rows[name].backward = timing
         if contest.memory:
             rows[name].peak_bytes = peak_memory(steps[name], setup.device)
         if contest.memory and not learners[name].compiled:
             rows[name].kept_bytes = kept_for_backward(learners[name].forward)
+    for contestant in contest.contestants:
+        if contestant.remark is not None:
+            rows[contestant.name].notes.append(contestant.remark())
     return list(rows.values())
 
 
@@ -167,16 +185,21 @@ def _backward(contestant: Contestant, d_out: Tensor) -> Sequence[Tensor]:
 
 
 def _agreeing(
-    passes: Passes, rows: Mapping[str, Row], tolerance: float, prefix: str = ""
-) -> tuple[Passes, Sequence[Tensor]]:
-    """Run each pass once. Returns those that agree with the first, and the first one's results."""
+    passes: Passes,
+    rows: Mapping[str, Row],
+    tolerance: float,
+    device: torch.device,
+    prefix: str = "",
+) -> tuple[Passes, Sequence[Tensor], dict[str, Timing]]:
+    """Run each pass once. Returns those that agree with the first, its results, and their times."""
     ours, *peers = passes
-    expected = _seeded(passes[ours], rows[ours])
+    times = {}
+    expected, times[ours] = _seeded(passes[ours], rows[ours], device)
     kept = {ours: passes[ours]}
     for name in peers:
         row = rows[name]
         try:
-            results = _seeded(passes[name], row)
+            results, times[name] = _seeded(passes[name], row, device)
         except Exception as error:  # a peer may fail in any way; the contest goes on without it
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             row.notes.append(f"{prefix}cannot run: {reason[:160]}")
@@ -186,16 +209,19 @@ def _agreeing(
             row.notes.append(f"{prefix}differs from graphattn by {share:.1e}")
         else:
             kept[name] = passes[name]
-    return kept, expected
+    return kept, expected, {name: times[name] for name in kept}
 
 
-def _seeded(work: Callable[[], Sequence[Tensor]], row: Row) -> Sequence[Tensor]:
+def _seeded(
+    work: Callable[[], Sequence[Tensor]], row: Row, device: torch.device
+) -> tuple[Sequence[Tensor], Timing]:
     """The results, with the dropout that all our back ends draw from one seed."""
     torch.manual_seed(0)
+    results: list[Tensor] = []
     with record_paths() as taken:
-        results = work()
+        seconds = seconds_of(lambda: results.extend(work()), device)
     row.paths = list(dict.fromkeys(map(str, taken)))
-    return results
+    return results, Timing([seconds])
 
 
 def _difference(results: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:

@@ -1,6 +1,6 @@
 """Every text family of transformers, small and random: `graphattn` against eager attention.
 
-python -m benchmarks.families [MODEL_TYPE...]
+python tests/families.py [MODEL_TYPE...]
 """
 
 import collections
@@ -46,7 +46,7 @@ def shrunk(settings):
             value = shrunk(value)
         elif isinstance(value, list) and len(value) == depth and depth > LAYERS:
             value = [value[0], next((own for own in value if own != value[0]), value[0])]
-        elif name.endswith("token_id") and type(value) is int:
+        elif str(name).endswith("token_id") and type(value) is int:
             value = min(value, 2)
         elif name in SIZES and (type(value) is int or name == "sliding_window"):
             value = SIZES[name]
@@ -104,6 +104,7 @@ def verdict(model_type):
         eager = small_model(config, "eager")
         batches = [batch(config, side) for side in (None, "left", "right")]
         expected = [results(eager, inputs) for inputs in batches]
+        assert all(own.isfinite().all() for each in expected for own in each), "not finite"
     except Exception as error:  # the generic sizes or inputs do not suit it
         return "untested", repr(error)
 
@@ -115,17 +116,17 @@ def verdict(model_type):
 
     transformers.AttentionInterface.register("graphattn", counted)
     try:
-        ours, worst = small_model(config, "graphattn"), 0.0
+        ours, errors = small_model(config, "graphattn"), []
         for least in (10**6, 0):  # as a short input, and as a long one
             attention.LEAST_QUERIES = attention.LEAST_PAIRS = least
             for inputs, targets in zip(batches, expected, strict=True):
                 for found, target in zip(results(ours, inputs), targets, strict=True):
-                    worst = max(float((found - target).norm() / target.norm()), worst)
+                    errors.append((found - target).detach().norm() / target.detach().norm())
     except InputError as error:
         return "refused", str(error)
     except Exception as error:
         return "fails", repr(error)
-    if not worst < 1e-3:
+    if not (worst := float(torch.stack(errors).max())) < 1e-3:
         return "WRONG", f"{worst:.1e}"
     return "agrees" if calls else "runs its own attention", ""
 
