@@ -62,7 +62,7 @@ def _contest(row: str, setup: Setup, index: Tensor, name: str, features: bool) -
             matrix = to_torch_csr_tensor(index.flip(0), size=(nodes, nodes)).to(setup.dtype)
         contestants.append(contestant("PyG, cached CSR", cached, matrix))
     title = f"{row}, {nodes:,} nodes, {index.shape[1]:,} edges, {heads} heads of {head_dim}"
-    return Contest(title, contestants, tolerance=1e-3)
+    return Contest(title, contestants, tolerance=1e-3, rounds=3)
 
 
 def _layer(name: str, heads: int, head_dim: int, features: bool) -> nn.Module:
