@@ -58,7 +58,8 @@ class Window(NamedTuple):
         axes = layout.format(_AXES[self.ndim])
         shape = check_layout(name, tensor, axes)
         start = layout.split(", ").index("{}")
-        return pinned(shape[start : start + self.ndim])
+        sizes = shape[start : start + self.ndim]  # tensors, in the trace that fvcore counts
+        return pinned([int(size) if isinstance(size, Tensor) else size for size in sizes])
 
     def check_fits(self, layout: str, **tensors: object) -> Grid:
         """The grid that `tensors` share, which the window must fit."""
