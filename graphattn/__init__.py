@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from graphattn.core.tensors.caching import empty_cache
     from graphattn.fronts.conversion.convert import convert
+    from graphattn.fronts.sdpa import scaled_dot_product_attention
     from graphattn.vision.models import create_model
     from graphattn.vision.models.store import load, save
     from graphattn.vision.training.api import train
@@ -47,6 +48,7 @@ __all__ = [
     "register_builder",
     "register_operator",
     "save",
+    "scaled_dot_product_attention",
     "softmax_sum",
     "train",
     "weighted_sum",
@@ -71,6 +73,7 @@ _HOMES = {
     "register_builder": "core.graphs.builders",
     "register_operator": "core.operators",
     "save": "vision.models.store",
+    "scaled_dot_product_attention": "fronts.sdpa",
     "train": "vision.training.api",
     "softmax_sum": "core.operators.primitives",
     "weighted_sum": "core.operators.primitives",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import Call, Changes, unchanged
+from graphattn.core.backends.modifying import renumbered
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.heads import PerHead, join_heads
 from graphattn.core.tensors.heads import one_head
@@ -43,4 +44,12 @@ def _of_head(call: Call, head: int, form: Form, edges: Tensor | None) -> Call:
     dropout = call.dropout
     if dropout is not None:
         dropout = dropout._replace(update_keys=own(dropout.update_keys))
-    return call._replace(form=form, score=score, v=own(call.v), heads=1, dropout=dropout)
+    return call._replace(
+        form=form,
+        score=score,
+        v=own(call.v),
+        heads=1,
+        dropout=dropout,
+        score_mod=renumbered(call, lambda h, i, j: (h + head, i, j)),
+        sinks=None if call.sinks is None else call.sinks[head : head + 1],
+    )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.forms.base import Biases, Form
+from graphattn.core.scores.traced import Traced
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.padding import zeroed
 from graphattn.core.tensors.precision import wide
@@ -193,11 +194,22 @@ class Call(NamedTuple):
     forced: bool = False
     """Whether the back end was named, so that no other may stand in for a second derivative."""
     features: EdgeFeatures | None = None
+    score_mod: Traced | None = None
+    """It changes `q·k`, before any bias or weight is added."""
+    sinks: Tensor | None = None
+    """`(heads,)`: one more logit in each softmax, which has no value."""
+    with_lse: bool = False
+    """On a mask: whether the log-sum-exp of each query's logits follows its row of the result."""
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it has any of the last three, which only `dot` can."""
+        return self.score_mod is not None or self.sinks is not None or self.with_lse
 
     @property
     def key(self) -> tuple[str, str, str]:
         """What a back end's table is looked up by."""
-        return self.form.kind, self.primitive, self.score.kind
+        return self.form.kind, self.primitive, "custom" if self.is_custom else self.score.kind
 
     @property
     def weighted(self) -> bool:
@@ -230,7 +242,8 @@ def prepared(call: Call) -> Call:
         edges=lambda x: x.to(dtype),
         table=lambda x: x.to(dtype),
     )
-    return call._replace(score=call.score.changed(changes), v=changes.sensor(call.v))
+    sinks = _unless_none(changes.table, call.sinks)
+    return call._replace(score=call.score.changed(changes), v=changes.sensor(call.v), sinks=sinks)
 
 
 def _unless_none(change: Change, tensor: Tensor | None) -> Tensor | None:

@@ -15,20 +15,22 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from graphattn.core.backends import edgewise
-from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, Dot, prepared
 from graphattn.core.backends.dgl_import import dgl_problem, import_dgl
-from graphattn.core.backends.table import Path, Table, edge_lists, never, per_sample, shared
+from graphattn.core.backends.table import Path, Table, custom, edge_lists, never, per_sample, shared
 from graphattn.core.backends.torch.edges import (
     dropped,
     edge_terms,
+    normalised,
     on_live_edges,
     on_picks,
     plain_coefficients,
 )
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.tiles import Tiles
+from graphattn.core.scores.traced import on_pairs
 from graphattn.core.tensors.private import is_transformed
-from graphattn.core.tensors.softmax import log_weights
+from graphattn.core.tensors.softmax import log_weights, segment_softmax
 
 Change = Callable[[Tensor], Tensor]
 
@@ -97,8 +99,13 @@ def _shared(call: Call, form: Edges) -> Tensor:
     if call.primitive == "scores":
         scores = rearrange(_of_nodes(call, graph, as_nodes), "e (b h) 1 -> b h e", b=batch)
         return on_live_edges(call, scores, 0)
-    terms = plain_coefficients(call) if call.primitive == "weighted_sum" else edge_terms(call)
-    alpha = _coefficients(call, graph, None if terms is None else as_edges(terms), as_nodes)
+    alpha: Tensor | None
+    if call.is_custom:
+        scores = rearrange(_of_nodes(call, graph, as_nodes), "e (b h) 1 -> b h e", b=batch)
+        alpha = as_edges(normalised(call, scores))
+    else:
+        terms = plain_coefficients(call) if call.primitive == "weighted_sum" else edge_terms(call)
+        alpha = _coefficients(call, graph, None if terms is None else as_edges(terms), as_nodes)
     if alpha is not None and call.dropout is not None:
         alpha = as_edges(dropped(call, rearrange(alpha, "e (b h) 1 -> b h e", b=batch)))
     return rearrange(_sum(graph, as_nodes(call.v), alpha), "n (b h) d -> b h n d", b=batch)
@@ -124,7 +131,20 @@ def _per_sample(call: Call) -> Tensor:
         terms = terms if call.primitive == "weighted_sum" else log_weights(terms)
     if (bias := getattr(call.form, "sensor_bias", None)) is not None:
         terms = bias.expand(batch, heads, -1).flatten()[part * sensors + sensor][:, None, None]
-    alpha = _coefficients(call, graph, terms, as_nodes)
+    if isinstance(call.score, Dot) and call.score.tables is not None:
+        bias = call.form.bias_matrix(call.score.tables).expand_as(exists)[exists][:, None, None]
+        terms = bias if terms is None else terms + bias
+    alpha: Tensor | None
+    if call.is_custom:
+        logits, sinks = _of_nodes(call, graph, as_nodes).flatten(), call.sinks
+        if call.score_mod is not None:
+            indices = part // heads, part % heads, update % updates, sensor
+            logits = on_pairs(call.score_mod, logits, exists[exists], *indices)
+        logits = logits if terms is None else logits + terms.flatten()
+        sinks = None if sinks is None else sinks.repeat(batch).repeat_interleave(updates)
+        alpha = segment_softmax(logits, update, parts * updates, sinks)[:, None, None]
+    else:
+        alpha = _coefficients(call, graph, terms, as_nodes)
     if alpha is not None and (dropout := call.dropout) is not None:
         keys = dropout.update_keys.flatten()[update], dropout.sensor_keys[sensor]
         alpha = dropout.applied(alpha.flatten(), *keys)[:, None, None]
@@ -206,8 +226,11 @@ def _bipartite(sensor: Tensor, update: Tensor, sensors: int, updates: int) -> An
 _PATHS = {
     **edge_lists(Path(_on_edges, _problem)),
     **shared("tiles", Path(_on_tiles, _problem, never)),
-    **per_sample("dense", Path(_per_sample, _problem, never)),
+    **per_sample("mask", Path(_per_sample, _problem, never)),
     **per_sample("ranked", Path(_per_sample, _problem, never)),
     **per_sample("within", Path(lambda call: _on_edges(on_picks(call)), _problem, never)),
     **per_sample("chosen", Path(_per_sample, _problem, never)),
+    **custom(Path(_on_edges, _problem), "edges"),
+    **custom(Path(_on_tiles, _problem, never), "tiles"),
+    **custom(Path(_per_sample, _problem, never), "mask", "chosen"),
 }

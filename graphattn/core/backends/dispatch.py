@@ -8,6 +8,7 @@ from torch import Tensor
 from graphattn.core.backends import budgets, by_head, choices, dgl, numba, reference, routed, triton
 from graphattn.core.backends import torch as plain_torch
 from graphattn.core.backends.call import Call, Own
+from graphattn.core.backends.lowering import lowered
 from graphattn.core.backends.table import Path
 from graphattn.core.backends.torch import routing
 from graphattn.core.forms.base import Form
@@ -38,9 +39,7 @@ def run(call: Call, backend: str) -> Tensor:
     call = budgets.checked(call)
     if call.form.parts:
         return by_head.joined(call, [run(part, backend) for part in by_head.split(call)])
-    call = call._replace(form=call.form.evaluated(), forced=backend != "auto")
-    if call.form.kind == "routed" and (backend != "reference" or call.v.shape[0] == 0):
-        call = routed.as_tiles(call)
+    call = lowered(call._replace(form=call.form.evaluated(), forced=backend != "auto"), backend)
     name = choose(call, backend)
     if call.v.shape[0] == 0:  # no kernel has anything to do; torch links the empty gradients
         name = "torch"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import Call, Changes, unchanged, ungrouped
+from graphattn.core.backends.modifying import renumbered
 from graphattn.core.forms.base import Form, both
 from graphattn.core.forms.edges import EdgeList, Edges, earlier
 from graphattn.core.tensors.precision import wide
@@ -52,6 +53,7 @@ def expanded(call: Call, if_repeats: bool = False) -> Call:
         score=call.score.changed(Changes(unchanged, gathered, unchanged, unchanged)),
         v=gathered(call.v),
         self_loops=True,
+        score_mod=renumbered(call, lambda h, i, j: (h, i, sensor[j])),
         dropout=call.dropout and call.dropout._replace(sensor_keys=edge_keys(call)),
     )
     return call if call.features is None else _with_features(ungrouped(call))

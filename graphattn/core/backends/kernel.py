@@ -31,6 +31,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
     list[int]: "int[]",
+    list[float]: "float[]",
 }
 
 
@@ -59,8 +60,9 @@ class Kernel(Generic[Inputs]):
         self.name, self.forward, self.backward = name, forward, backward
         self.inputs: Any = inputs
         self.first_kept = 0 if keeps_output else 1
-        fields = typing.get_type_hints(inputs).items()
-        arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields)
+        self.fields = fields = _fields(inputs)
+        self.count = len(fields)
+        arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields.items())
         _define(
             f"{name}_backward",
             f"(Tensor d_out, Tensor[] kept, str wanted, {arguments}) -> Tensor[]",
@@ -91,7 +93,7 @@ class Kernel(Generic[Inputs]):
         """The output and the notes. They have a gradient only in a trace."""
         if is_eager(like):
             return self.forward(inputs)
-        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs)
+        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs[: self.count])
         return results
 
     def gradients(
@@ -102,7 +104,7 @@ class Kernel(Generic[Inputs]):
         if is_eager(d_out) and not torch.is_grad_enabled():
             return self.backward(inputs, d_out, kept, wanted)
         operator = getattr(torch.ops.graphattn, f"{self.name}_backward")
-        found = iter(operator(d_out, list(kept), " ".join(wanted), *inputs))
+        found = iter(operator(d_out, list(kept), " ".join(wanted), *inputs[: self.count]))
         return {name: [next(found) for _ in _each(getattr(inputs, name))] for name in wanted}
 
     def _listed_gradients(
@@ -132,7 +134,7 @@ class Kernel(Generic[Inputs]):
         inputs = leaves.fill(ctx.skeleton, saved)
         found = self.gradients(inputs, d_results[0], saved[ctx.count :], ctx.wanted)
         gradients: list[Any] = []
-        for name, kind in typing.get_type_hints(self.inputs).items():
+        for name, kind in self.fields.items():
             own = _each(found[name]) if name in ctx.wanted else None
             if kind == list[Tensor]:
                 gradients.append(own or [None] * len(getattr(inputs, name)))
@@ -209,8 +211,13 @@ def _wanted(inputs: Any) -> list[str]:
 
 @functools.cache
 def _tensor_fields(inputs: Any) -> list[str]:
-    fields = typing.get_type_hints(inputs).items()
+    fields = _fields(inputs).items()
     return [name for name, kind in fields if _SCHEMA_TYPES[kind].startswith("Tensor")]
+
+
+def _fields(inputs: Any) -> dict[str, Any]:
+    """The operator's arguments. A last field, `plans`, is for eager calls alone."""
+    return {name: kind for name, kind in typing.get_type_hints(inputs).items() if name != "plans"}
 
 
 def _each(value: Any) -> list[Any]:

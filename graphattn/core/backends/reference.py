@@ -19,10 +19,11 @@ from graphattn.core.backends.call import (
     Own,
     prepared,
 )
-from graphattn.core.backends.table import Path, Table, edge_lists, per_sample, shared
+from graphattn.core.backends.modifying import modified, sinks_of
+from graphattn.core.backends.table import Path, Table, custom, edge_lists, per_sample, shared
 from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
 from graphattn.core.forms.routed import Routes
-from graphattn.core.tensors.softmax import log_weights, masked_softmax
+from graphattn.core.tensors.softmax import log_weights, masked_logsumexp, masked_softmax
 
 
 def run(call: Call) -> Tensor:
@@ -32,25 +33,43 @@ def run(call: Call) -> Tensor:
     if call.primitive == "scores":
         sensor, update = call.form.edge_list(call.v.device)
         return torch.where(matrices.exists, scores(call, matrices), 0)[..., update, sensor]
-    return mix(dropped(call, coefficients(call, matrices)), call.v, counted(call, matrices))
+    out = mix(dropped(call, coefficients(call, matrices)), call.v, counted(call, matrices))
+    return with_lse(call, matrices, out)
+
+
+def with_lse(call: Call, matrices: Matrices, out: Tensor) -> Tensor:
+    """`out`, followed by the log-sum-exp if the call asks for that."""
+    if not call.with_lse:
+        return out
+    return torch.cat([out, masked_logsumexp(scores(call, matrices), matrices.exists)], dim=3)
 
 
 def coefficients(call: Call, matrices: Matrices) -> Tensor:
     """`α[…, i, j]`: how much of `vⱼ` node `i` receives."""
     exists, alpha = counted(call, matrices), scores(call, matrices)
-    alpha = masked_softmax(alpha, exists) if call.primitive == "softmax_sum" else alpha
+    if call.primitive == "softmax_sum":
+        alpha = masked_softmax(alpha, exists, sinks_of(call, 4))
     return torch.where(exists, alpha, 0)
 
 
 def scores(call: Call, matrices: Matrices) -> Tensor:
     weights = None if matrices.weights is None else matrices.weights.to(call.v.dtype)
     found = _SCORES[call.score.kind](call.score, call.form, weights)
-    found = call.v.new_ones(()) if found is None else found
+    found = call.v.new_ones(()) if found is None else _modified(call, found, matrices.exists)
+    if isinstance(call.score, Dot) and call.score.tables is not None:
+        found = found + call.form.bias_matrix(call.score.tables)
     if weights is not None and call.weighted and call.primitive == "softmax_sum":
         found = found + log_weights(weights)
     return (
         found if call.score.on_edges is None else found + call.form.as_matrix(call.score.on_edges)
     )
+
+
+def _modified(call: Call, found: Tensor, exists: Tensor) -> Tensor:
+    if call.score_mod is None:
+        return found
+    query, key = (torch.arange(count, device=found.device) for count in found.shape[2:])
+    return modified(call, found, exists, query[:, None], key)
 
 
 def counted(call: Call, matrices: Matrices) -> Tensor:
@@ -83,10 +102,7 @@ def _spoiled(q: Tensor, k: Tensor) -> Tensor:
 
 def _dot(score: Dot, form: Form, weights: Tensor | None) -> Tensor:
     products = finite(score.q) @ finite(score.k).transpose(-2, -1)
-    logits = products * score.scale + _spoiled(score.q, score.k)
-    if score.tables is None:
-        return logits
-    return logits + form.as_matrix(form.bias_on_edges(score.tables))
+    return products * score.scale + _spoiled(score.q, score.k)
 
 
 def _routed(call: Call) -> Tensor:
@@ -95,7 +111,7 @@ def _routed(call: Call) -> Tensor:
     assert isinstance(call.form, Routes)
     alpha, heard = routed_coefficients(call)
     if (dropout := call.dropout) is not None:
-        keys, (seat, group) = routed.seat_keys(call.form, dropout), _places(call.form)
+        keys, (seat, group) = routed.seat_keys(call.form, dropout), places(call.form)
         own, of_group = keys[seat], keys[group - call.form.members.shape[2]]
         picked = call.form.matrices(call.v.device).exists
         keys = torch.where(picked, own[:, :, None], of_group[:, :, None])
@@ -109,14 +125,15 @@ def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
     assert isinstance(form, Routes)
     assert isinstance(score, Dot)
     means = routed.group_means(score.k, form.members, form.sensor_mask)
-    group = _places(form)[1][..., None].expand_as(score.k)
+    group = places(form)[1][..., None].expand_as(score.k)
     by_mean = _dot(score._replace(k=means.gather(2, group)), form, None)
     picked = form.matrices(call.v.device).exists
     heard = form.without_padding(torch.ones_like(picked))
-    return masked_softmax(torch.where(picked, _dot(score, form, None), by_mean), heard), heard
+    logits = _modified(call, torch.where(picked, _dot(score, form, None), by_mean), heard)
+    return masked_softmax(logits, heard, sinks_of(call, 4)), heard
 
 
-def _places(form: Routes) -> tuple[Tensor, Tensor]:
+def places(form: Routes) -> tuple[Tensor, Tensor]:
     """Each sensor's place among the seats, and its group."""
     seat = form.seats()[..., : form.sensors].argsort(dim=-1)
     return seat, (seat - form.global_tokens).clamp(min=0) // form.members.shape[3]
@@ -150,12 +167,14 @@ _SCORES: dict[str, Callable[[Any, Form, Tensor | None], Tensor | None]] = {
 _PATHS = {
     **shared("tiles", Path(run)),
     **edge_lists(Path(run)),
-    **per_sample("dense", Path(run)),
+    **per_sample("mask", Path(run)),
     **per_sample("ranked", Path(run)),
     **per_sample("within", Path(run)),
     **per_sample("chosen", Path(run)),
     **per_sample("routed", Path(run)),
     ("routed", "softmax_sum", "dot"): Path(_routed),
+    **custom(Path(run), "tiles", "edges", "mask", "ranked", "within", "chosen"),
+    **custom(Path(_routed), "routed"),
 }
 
 

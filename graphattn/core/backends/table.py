@@ -61,3 +61,8 @@ def edge_lists(path: Path) -> Table:
 def per_sample(kind: str, path: Path) -> Table:
     """`path` for every call on a form whose edges differ from sample to sample."""
     return {(kind, *rest): path for rest in SUMS}
+
+
+def custom(path: Path, *kinds: str) -> Table:
+    """`path` for `dot` with a `score_mod` or sinks."""
+    return {(kind, "softmax_sum", "custom"): path for kind in kinds}

@@ -6,9 +6,9 @@ from graphattn.core.backends import budgets, by_head, reference
 from graphattn.core.backends.call import Call, prepared
 from graphattn.core.backends.torch import edges
 from graphattn.core.forms.base import Form
-from graphattn.core.forms.dense import Dense
 from graphattn.core.forms.edges import listed
 from graphattn.core.forms.heads import PerHead
+from graphattn.core.forms.masks import Mask
 from graphattn.core.tensors.precision import no_autocast
 
 
@@ -25,10 +25,10 @@ def weighted_form(call: Call) -> Form:
             values = edges.coefficients(call).expand(batch, call.heads, -1)
             return listed(form, *form.edge_list(device), values)
         form.check_dense()
-        if call.key == ("routed", "softmax_sum", "dot"):
+        if form.kind == "routed" and call.score.kind == "dot":
             matrix, exists = reference.routed_coefficients(call)
         else:
             matrices = form.matrices(device)
             matrix, exists = reference.coefficients(call, matrices), matrices.exists
         matrix = matrix.expand(batch, call.heads, -1, -1)
-        return Dense(**sides, exists=torch.broadcast_to(exists, matrix.shape), values=matrix)
+        return Mask(**sides, rows=torch.broadcast_to(exists, matrix.shape), values=matrix)

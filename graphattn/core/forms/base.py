@@ -157,13 +157,17 @@ class Form:
     def group_biases(self, bias: Tensor | Sequence[Tensor], heads: int) -> Biases:
         """A user's position bias, checked and laid out as the groups of tiles are."""
         raise InputError(
-            f"only the graph of a pattern takes a bias, got one of the form {self.kind!r}; "
-            "on an edge list, use edge_bias="
+            f"only a pattern, or a mask for each sample, takes a bias, got {self.kind!r}; "
+            "use score_mod=, or on an edge list edge_bias="
         )
 
     def bias_on_edges(self, biases: Biases) -> Tensor:
         """`(heads, edges)`: the position bias of each edge of `edge_list`."""
         raise NotImplementedError
+
+    def bias_matrix(self, biases: Biases) -> Tensor:
+        """`(…, update, sensor)`: the position bias of each pair that is an edge."""
+        return self.as_matrix(self.bias_on_edges(biases))
 
     # The rest is for forms that are `shared`.
 

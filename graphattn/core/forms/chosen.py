@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from graphattn.core.forms.base import Form, Matrices
-from graphattn.core.forms.dense import looped
 from graphattn.core.forms.grouped import Grouped
+from graphattn.core.forms.masks import looped
 from graphattn.core.forms.tables import Group
 from graphattn.core.tensors.heads import one_head
 

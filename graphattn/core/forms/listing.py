@@ -5,6 +5,7 @@ import torch
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import EdgeList, Edges
 from graphattn.core.forms.heads import PerHead
+from graphattn.core.forms.masks import Mask
 from graphattn.core.forms.tiles import Tiles, lay_out
 
 
@@ -12,7 +13,7 @@ def as_edges(form: Form, device: torch.device) -> Edges:
     """A shared graph keeps its order of edges. Any other lists every pair, and keeps its own."""
     if isinstance(form, Edges):
         return form
-    if isinstance(form, Tiles):
+    if isinstance(form, Tiles | Mask) and form.shared:
         return form.as_edges(device)
     if not form.shared:
         exists, weights = form.evaluated().matrices(device)

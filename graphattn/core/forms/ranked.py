@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.forms.base import Form, Matrices, both
-from graphattn.core.forms.dense import looped
+from graphattn.core.forms.masks import looped
 from graphattn.core.forms.picking import picks, picks_of_each, top
 from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.padding import zeroed

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from graphattn.core.forms.base import Form, Grid, Matrices
 from graphattn.core.forms.chosen import Chosen, hearing_all
-from graphattn.core.forms.dense import looped
 from graphattn.core.forms.grouped import present
 from graphattn.core.forms.heads import PerHead
+from graphattn.core.forms.masks import looped
 from graphattn.core.forms.tables import Group
 from graphattn.core.forms.tiles import lay_out
 from graphattn.core.tensors.caching import planned

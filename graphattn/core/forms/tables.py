@@ -76,6 +76,12 @@ def is_uniform(pattern: str) -> bool:
 
 
 @constant
+def longest_row(layout: Layout) -> int:
+    """No tile has more sensors."""
+    return _sensors(layout) if layout[3] else max(own.sensor.shape[1] for own in tiles(layout))
+
+
+@constant
 def edge_count(layout: Layout) -> int:
     return _edge_count(layout)
 

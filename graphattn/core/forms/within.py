@@ -10,8 +10,8 @@ from torch import Tensor
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Matrices
-from graphattn.core.forms.dense import looped
 from graphattn.core.forms.edges import Edges
+from graphattn.core.forms.masks import looped
 from graphattn.core.forms.picking import picks, picks_of_each, top
 from graphattn.core.forms.ranked import MIN_WEIGHT, Ranked
 from graphattn.core.forms.tables import Layout

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.base import Form
-from graphattn.core.forms.dense import Dense
 from graphattn.core.forms.edges import MAX_NODES, EdgeList, Edges, listed
 from graphattn.core.forms.lists import neighbours
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.picking import check_amount
 from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.graphs import masks
 from graphattn.core.tensors.caching import Plans, lasting
 from graphattn.core.tensors.checks import as_grid
 from graphattn.core.tensors.precision import widened
@@ -73,22 +73,22 @@ def dense_form(matrix: Any) -> Form:
             "a dense graph has shape (updates, sensors), with (batch,) or (batch, heads) before "
             f"it if it varies, got {tuple(matrix.shape)}"
         )
-    updates, sensors = matrix.shape[-2:]
-    weighted = matrix.dtype != torch.bool
-    # Reading values would stall a GPU and break a trace; there a negative entry is no edge.
-    if weighted and matrix.is_cpu and is_eager(matrix):
-        _check_weights(matrix)
-    exists = matrix > 0 if weighted else matrix
     if matrix.ndim > 2:
-        exists = lasting(exists if matrix.ndim == 4 else exists[:, None])
-        return Dense(
-            sensors=sensors, updates=updates, exists=exists, values=matrix if weighted else None
-        )
+        return masks.matrix_form(matrix)
     _tensor("a matrix that the batch shares", matrix)
+    if matrix.dtype == torch.bool:
+        return masks.matrix_form(matrix)
+    masks.check_weights(matrix)
+    updates, sensors = matrix.shape
     with torch.inference_mode(False):
-        update, sensor = exists.nonzero(as_tuple=True)
+        update, sensor = matrix.nonzero(as_tuple=True)
         form = Edges(sensors=sensors, updates=updates, edges=EdgeList(sensor, update, len(sensor)))
-        return _reading(form, matrix, update * sensors + sensor) if weighted else form
+        return _reading(form, matrix, update * sensors + sensor)
+
+
+def mask_form(mask_mod: Any, nodes: Sizes, batch: int | None, heads: int | None) -> Form:
+    form = masks.function_form(mask_mod, *_sides(nodes), batch, heads)
+    return dataclasses.replace(form, apart=isinstance(nodes, Sequence))
 
 
 def point_form(points: Any, k: int | float) -> Form:
@@ -143,7 +143,7 @@ def _tensor(name: str, given: Any) -> Tensor:
 def _weighted(form: Edges, weights: Tensor) -> Edges:
     if weights.shape != (shape := (form.edges.given,)):
         raise InputError(f"weights must have shape (edges,) = {shape}, got {tuple(weights.shape)}")
-    _check_weights(weights.detach())
+    masks.check_weights(weights.detach())
     assert form.edges.place is not None
     return _reading(form, weights, form.edges.place)
 
@@ -153,8 +153,3 @@ def _reading(form: Edges, weights: Tensor, lookup: Tensor) -> Edges:
     if weights.requires_grad or isinstance(weights, torch.nn.Parameter):
         return dataclasses.replace(form, values=weights, lookup=lookup)
     return dataclasses.replace(form, values=widened(weights).to(lookup.device).flatten()[lookup])
-
-
-def _check_weights(weights: Tensor) -> None:
-    if len(wrong := weights[~((weights >= 0) & weights.isfinite())]):
-        raise InputError(f"edge weights must be finite and not negative, got {wrong[0].item()}")

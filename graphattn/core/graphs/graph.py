@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from graphattn.core.backends import dispatch
 from graphattn.core.forms import lists
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import of_one_sample
-from graphattn.core.graphs import exchange, given, scope
+from graphattn.core.graphs import exchange, given, masks, scope
 from graphattn.core.tensors.caching import lasting
 from graphattn.core.tensors.checks import check_mask
 from graphattn.errors import InputError
@@ -99,13 +99,64 @@ class Graph:
         return Graph(given.edge_form(edge_index, nodes, weights))
 
     @staticmethod
+    def from_mask(
+        mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+        nodes: int | tuple[int, int],
+        *,
+        batch: int | None = None,
+        heads: int | None = None,
+    ) -> Graph:
+        """From a function that says which pairs are edges, as in FlexAttention.
+
+        The function is evaluated now, on every pair, so later edits to what it reads change
+        nothing. Where each query has one range of keys, `from_ranges` is much quicker.
+
+        Args:
+            mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, True where that query attends to that key.
+            nodes: The number of nodes, or `(sensors, updates)`: that of keys, and that of queries.
+            batch: The number of samples, if it reads `b`.
+            heads: The number of heads, if it reads `h`.
+
+        Examples:
+            >>> import graphattn as ga
+            >>> ga.Graph.from_mask(lambda b, h, i, j: (i - j).abs() <= 1, 3).to_dense()
+            tensor([[1., 1., 0.],
+                    [1., 1., 1.],
+                    [0., 1., 1.]])
+        """
+        return Graph(given.mask_form(mask_mod, nodes, batch, heads))
+
+    @staticmethod
+    def from_ranges(first: Tensor | int, stop: Tensor | int, sensors: int | None = None) -> Graph:
+        """Query `i` attends to the keys `first[i] <= j < stop[i]`. It is built in linear time.
+
+        That covers causal attention, windows, packed documents, padding, prefixes and a KV cache.
+
+        Args:
+            first: Integers `(queries,)`, `(batch, queries)` or `(batch, heads, queries)`, or one
+                number. A range may be empty, or reach past the keys on either side.
+            stop: Likewise.
+            sensors: The number of keys. By default, that of queries.
+
+        Examples:
+            >>> import torch, graphattn as ga
+            >>> i = torch.arange(3)
+            >>> ga.Graph.from_ranges(i - 1, i + 1).to_dense()
+            tensor([[1., 0., 0.],
+                    [1., 1., 0.],
+                    [0., 1., 1.]])
+        """
+        return Graph(masks.range_form(first, stop, sensors))
+
+    @staticmethod
     def from_dense(matrix: Tensor) -> Graph:
         """From an adjacency matrix with a row for each update node.
 
         Args:
             matrix: Booleans or weights `(…, updates, sensors)`, 0 where there is no edge. The
                 leading axes are `(batch, heads)`, `(batch,)` or none; any of them may be 1.
-                Gradients flow back to the weights.
+                Gradients flow back to the weights; any other matrix is copied. Blocks without
+                edges are skipped.
 
         Examples:
             >>> import torch, graphattn as ga
@@ -275,7 +326,6 @@ class Graph:
 
         Returns:
             Two tensors that broadcast to `(batch, heads, updates)` and `(batch, heads, sensors)`.
-            They may be cached, so do not change them in place.
 
         Examples:
             >>> import graphattn as ga
@@ -284,7 +334,8 @@ class Graph:
         """
         asked = scope_of(self)
         form = asked.applied_to(self._form)
-        return dispatch.degrees(form, asked.backend, torch.device(device or form.home), dtype)
+        found = dispatch.degrees(form, asked.backend, torch.device(device or form.home), dtype)
+        return found[0].clone(), found[1].clone()  # the originals may be cached
 
     def arrange(self, values: Tensor) -> Tensor:
         """Values on the edges, from the order in which those were given to that of `edges()`.

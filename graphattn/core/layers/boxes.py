@@ -10,8 +10,8 @@ from torch import Tensor
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
-from graphattn.core.forms.dense import Dense
 from graphattn.core.forms.edges import listed
+from graphattn.core.forms.masks import Mask
 from graphattn.core.layers.tokens import Nodes
 from graphattn.core.tensors.precision import widened
 from graphattn.core.tensors.tracing import is_exporting
@@ -194,4 +194,4 @@ def _joined_matrices(
         place = own.samples[:, None, None, None], head[:, None, None], own.nodes[:, None]
         exists[(*place, theirs.nodes)] = found.exists
         values[(*place, theirs.nodes)] = 1 if found.weights is None else found.weights
-    return Dense(**whole.sides(), exists=exists, values=values)
+    return Mask(**whole.sides(), rows=exists, values=values)

@@ -1,7 +1,7 @@
 """Checks on the primitives' input. They all happen here, once, before any back end runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import torch
@@ -9,17 +9,20 @@ from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, EdgeFeatures, Leaky
 from graphattn.core.forms.base import Form
+from graphattn.core.scores.tracing import trace_score
 from graphattn.core.tensors.checks import (
     check_alike,
     check_device,
     check_features,
     check_floating,
     check_groups,
+    check_planes,
 )
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 
 Bias = Tensor | Sequence[Tensor]
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Features = tuple[Tensor, Tensor | None, Tensor | None]
 
 
@@ -49,7 +52,20 @@ def dot_score(
         return Dot(q, k, float(scale))
     tables = form.group_biases(bias, pinned(q.shape[1:2])[0])
     _check_tables(tables, q)
+    if form.kind == "mask":
+        check_planes({"bias": form.bias_matrix(tables)}, q, q.shape[1])
     return Dot(q, k, float(scale), tables)
+
+
+def customised(call: Call, score_mod: ScoreMod | None, sinks: Tensor | None) -> Call:
+    if sinks is not None:
+        if not isinstance(sinks, Tensor) or sinks.shape != (call.heads,):
+            given = tuple(sinks.shape) if isinstance(sinks, Tensor) else type(sinks).__name__
+            raise InputError(f"sinks must have shape (heads,) = {(call.heads,)}, got {given}")
+        check_floating("sinks", sinks)
+        check_device("sinks", sinks, "v", call.v)
+    traced = None if score_mod is None else trace_score(score_mod, call.v)
+    return call._replace(score_mod=traced, sinks=sinks)
 
 
 def additive_score(

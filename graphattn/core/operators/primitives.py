@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from graphattn.core.backends import dispatch
@@ -15,15 +16,17 @@ from graphattn.core.graphs.scope import Scope
 from graphattn.core.operators.arguments import (
     Bias,
     Features,
+    ScoreMod,
     additive_score,
     check_nodes,
     check_shared,
     checked_features,
+    customised,
     dot_score,
     edge_values,
 )
 from graphattn.core.tensors.checks import check_alike, check_device, check_groups, check_planes
-from graphattn.core.tensors.precision import autocast
+from graphattn.core.tensors.precision import autocast, widened
 from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError, check_probability
@@ -42,6 +45,8 @@ def attention(
     return_weights: Literal[False] = ...,
     edge_bias: Tensor | None = ...,
     scale: float | None = ...,
+    score_mod: ScoreMod | None = ...,
+    sinks: Tensor | None = ...,
 ) -> Tensor: ...
 @overload
 def attention(
@@ -56,6 +61,8 @@ def attention(
     return_weights: Literal[True],
     edge_bias: Tensor | None = ...,
     scale: float | None = ...,
+    score_mod: ScoreMod | None = ...,
+    sinks: Tensor | None = ...,
 ) -> tuple[Tensor, Graph]: ...
 @uncompiled_on_old_torch
 def attention(
@@ -70,6 +77,8 @@ def attention(
     return_weights: bool = False,
     edge_bias: Tensor | None = None,
     scale: float | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Graph]:
     """Scaled dot-product attention along the edges of `graph`: `Σⱼ softmaxⱼ(qᵢ·kⱼ/√d + bias) vⱼ`.
 
@@ -84,13 +93,17 @@ def attention(
         graph: Who hears whom. A node that hears nobody receives zero. Weights count as in
             `softmax_sum`.
         bias: For a pattern, `(heads, update cells, sensor cells)`, each in row-major order of the
-            kernel, or a sequence of those for several kernels.
+            kernel, or a sequence of those for several kernels. For a mask with a batch axis,
+            `(batch or 1, heads or 1, queries, keys)`.
         backend: `"auto"`, `"reference"`, `"torch"`, `"dgl"`, `"numba"` or `"triton"`.
         dropout: The probability of dropping each edge's attention.
         return_weights: Also return the graph weighted by the attention, before dropout.
         edge_bias: `(heads, edges)` or `(batch, heads, edges)` to add to the scores, in the order of
             `graph.edges()`.
         scale: What to multiply `q·k` by, in place of `1/√d`.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)`, as in FlexAttention: what becomes of
+            each edge's scaled `q·k`, before any bias is added. Tensors that it reads get gradients.
+        sinks: `(heads,)`: one more logit in each softmax, which takes attention but has no value.
 
     Returns:
         `(batch, heads, graph.updates, head_dim)`, and the weighted graph if it was asked for.
@@ -107,8 +120,21 @@ def attention(
     q, k, v = autocast(q), autocast(k), autocast(v)
     score = _dot(form, v, q, k, scale, bias)
     call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
+    if score_mod is not None or sinks is not None:
+        call = customised(call, score_mod, sinks)
     out = _run(asked, call, backend)
     return (out, Graph(weighted_form(call))) if return_weights else out
+
+
+def attention_with_lse(
+    q: Tensor, k: Tensor, v: Tensor, graph: Graph, scale: float | None, score_mod: ScoreMod | None
+) -> tuple[Tensor, Tensor]:
+    """`attention` on a mask, and the log-sum-exp of each query's scores in float32 or better."""
+    asked, form = _in_scope(graph)
+    q, k, v = autocast(q), autocast(k), autocast(v)
+    call = _softmax_call(asked, form, _dot(form, v, q, k, scale, None), widened(v), None, 0.0)
+    both = _run(asked, customised(call, score_mod, None)._replace(with_lse=True), None)
+    return both[..., :-1].to(v.dtype).contiguous(), both[..., -1].contiguous()
 
 
 @uncompiled_on_old_torch
@@ -319,7 +345,8 @@ def _checked(form: Form, primitive: str, score: Score, v: Tensor, heads: int) ->
     check_groups("v", v, "the result", heads)
     tensors = form.batch_tensors()
     for name, tensor in tensors.items():
-        check_device(name, tensor, "v", v)
+        if not (form.kind == "mask" and tensor.dtype == torch.int64):  # ranges follow the features
+            check_device(name, tensor, "v", v)
     if score.on_edges is not None:
         tensors["the tensor of values on edges"] = score.on_edges
     check_planes(tensors, v, heads)

@@ -13,6 +13,7 @@ P = ParamSpec("P")
 Plan = TypeVar("Plan")
 
 CACHE_SIZE = 32
+_MISSING: Any = object()
 
 EMPTIERS: list[Callable[[], None]] = []
 """What `empty_cache` calls."""
@@ -74,7 +75,7 @@ def lasting(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Plans:
-    """What has been derived from one graph's own tensors. A copy or a pickle starts empty."""
+    """The latest things that were derived from one graph. A copy or a pickle starts empty."""
 
     def __init__(self) -> None:
         self._kept: dict[Hashable, Any] = {}
@@ -84,10 +85,12 @@ class Plans:
 
     def get(self, key: Hashable, make: Callable[[], Plan]) -> Plan:
         """`make()`, which must carry no gradient, made once for each `key`."""
-        if key not in self._kept:
+        plan: Plan = self._kept.get(key, _MISSING)
+        if plan is _MISSING:
             if not is_eager():
                 return make()
             with torch.inference_mode(False):  # or a training step could not save the tensors
-                self._kept[key] = make()
-        plan: Plan = self._kept[key]
+                self._kept[key] = plan = make()
+            for oldest in list(self._kept)[:-CACHE_SIZE]:
+                self._kept.pop(oldest, None)
         return outlive_capture(plan)

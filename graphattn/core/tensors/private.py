@@ -52,6 +52,14 @@ def is_transformed() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or bool(_transforms_active())
 
 
+def all_true(truths: torch.Tensor, rule: str) -> bool:
+    """`truths.all()`, also under `vmap`. A trace gets True, and fails with `rule` when it runs."""
+    if torch.compiler.is_compiling() or truths.is_meta or type(truths) is not torch.Tensor:
+        torch._assert_async(truths.all(), rule)
+        return True
+    return bool(torch._is_all_true(truths))
+
+
 def is_profiling() -> bool:
     return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))
 

@@ -1,4 +1,4 @@
-"""The first and last stages of attention on one block, which the tile and Top-k kernels share.
+"""The first and last stages of attention on one block, which the block and Top-k kernels share.
 
 A kernel calls `score`, turns the scores into attention as its graph demands, and calls `message`.
 Its backward pass repeats the first two, so that nothing but the inputs has to be kept.
@@ -70,6 +70,7 @@ class Scratches(NamedTuple):
     vectors: Scratch
     strips: Scratch
     update_rows: Scratch
+    result_rows: Scratch
     sensor_rows: Scratch
     sum_rows: Scratch
     alpha: Scratch
@@ -92,6 +93,7 @@ class Room(NamedTuple):
     d_sensor_values: Strip
     offsets: Strip
     update_rows: Matrix
+    result_rows: Matrix
     sensor_rows: Matrix
     sum_rows: Matrix
     alpha: Block
@@ -109,8 +111,8 @@ def room_of(scratches: Scratches, task: int) -> Room:
         blank[0], blank[1], blank[2],
         vectors[0], vectors[1],
         own_strips[0], own_strips[1], own_strips[2],
-        matrix_of(scratches.update_rows, task), matrix_of(scratches.sensor_rows, task),
-        matrix_of(scratches.sum_rows, task),
+        matrix_of(scratches.update_rows, task), matrix_of(scratches.result_rows, task),
+        matrix_of(scratches.sensor_rows, task), matrix_of(scratches.sum_rows, task),
         block_of(scratches.alpha, task), block_of(scratches.d_alpha, task),
         block_of(scratches.spare, task),
     )  # fmt: skip
@@ -120,7 +122,7 @@ class Side(NamedTuple):
     """A block's update nodes or its sensors."""
 
     nodes: Any
-    """Absent ones are −1."""
+    """Absent ones are negative."""
     listed: int
     ahead: int
     """How far from `nodes` those of a later block are listed, or 0."""
@@ -151,8 +153,13 @@ def gather(rows: Matrix, tensor: Strided, at: Cells, side: Side, absent: Floats)
 
 
 @inlined
-def update_rows(room: Room, tensor: Strided, at: Cells, absent: Floats) -> Rows:
-    return gather(room.update_rows, tensor, at, at.updates, absent)
+def update_rows(room: Room, tensor: Strided, at: Cells) -> Rows:
+    return gather(room.update_rows, tensor, at, at.updates, room.zeros)
+
+
+@inlined
+def result_rows(room: Room, tensor: Strided, at: Cells) -> Rows:
+    return gather(room.result_rows, tensor, at, at.updates, room.bin)
 
 
 @inlined
@@ -195,7 +202,7 @@ def score(op: Operands, room: Room, at: Cells) -> None:
     """Fill `room.alpha` with scores."""
     f = at.frame
     if op.score == DOT:
-        q, k = update_rows(room, op.q, at, room.zeros), sensor_rows(room, op.k, at)
+        q, k = update_rows(room, op.q, at), sensor_rows(room, op.k, at)
         product(op.products.pair, f, room.alpha, q, k, op.key_dim, op.scale)
     elif op.score == ADDITIVE:
         own = of_updates(room.update_values, op.q, at)
@@ -208,13 +215,12 @@ def score(op: Operands, room: Room, at: Cells) -> None:
 
 
 @inlined
-def score_backward(op: Operands, room: Room, at: Cells, dk: Rows) -> None:
-    """From the scores' gradient in `room.d_alpha`, set the rows of `op.dq` and add to `dk`."""
+def score_backward(op: Operands, room: Room, at: Cells, dq: Rows, dk: Rows) -> None:
+    """From the scores' gradient in `room.d_alpha`, set `dq` and add to `dk`."""
     f = at.frame
     if op.score == DOT:
-        q = update_rows(room, op.q, at, room.zeros)
+        q, k = update_rows(room, op.q, at), sensor_rows(room, op.k, at)
         product(op.products.scatter, f, room.d_alpha, q, dk, op.key_dim, op.scale)
-        dq, k = update_rows(room, op.dq, at, room.bin), sensor_rows(room, op.k, at)
         product(op.products.mix, f, room.d_alpha, dq, k, op.key_dim, op.scale)
     elif op.score == ADDITIVE:
         own = of_updates(room.update_values, op.q, at)
@@ -226,7 +232,6 @@ def score_backward(op: Operands, room: Room, at: Cells, dk: Rows) -> None:
             store(
                 d_own, lane, strips.additive_backward(d_scores, f.sensors, terms, theirs, d_theirs)
             )
-        dq = update_rows(room, op.dq, at, room.bin)
         for lane in range(f.lanes):
             dq.table[lane][0] = d_own[lane]
         for cell in range(at.sensors.listed):
@@ -235,31 +240,30 @@ def score_backward(op: Operands, room: Room, at: Cells, dk: Rows) -> None:
 
 
 @inlined
-def message(op: Operands, room: Room, at: Cells) -> None:
+def message(op: Operands, room: Room, at: Cells, out: Rows) -> None:
     """Sum the sensors' values, weighted by `room.alpha` after dropout."""
     if present(op.dropout.update_keys.start):
         _drop(room.alpha, op.dropout, room, at)
-    out, v = update_rows(room, op.out, at, room.bin), sensor_rows(room, op.v, at)
+    v = sensor_rows(room, op.v, at)
     product(op.products.mix, at.frame, room.alpha, out, v, op.value_dim, 1.0)
 
 
 @inlined
-def message_backward(op: Operands, room: Room, at: Cells, dv: Rows, to_scores: bool) -> None:
-    """Add to `dv`; and if `to_scores`, put the gradient of the logits in `room.d_alpha`."""
-    f, dropping = at.frame, present(op.dropout.update_keys.start)
-    d_out = update_rows(room, op.out, at, room.zeros)
-    if to_scores:
-        product(
-            op.products.pair, f, room.d_alpha, d_out, sensor_rows(room, op.v, at), op.value_dim, 1.0
-        )
-        if dropping:
-            _drop(room.d_alpha, op.dropout, room, at)
-        if op.softmax:
-            for lane in range(0, f.lanes, WIDTH):
-                strips.softmax_backward(room.d_alpha[lane], f.sensors, room.alpha[lane])
-    if dropping:
+def weights_backward(op: Operands, room: Room, at: Cells) -> None:
+    """Fill `room.d_alpha` with the gradient of the weights of `message`."""
+    d_out, v = update_rows(room, op.out, at), sensor_rows(room, op.v, at)
+    product(op.products.pair, at.frame, room.d_alpha, d_out, v, op.value_dim, 1.0)
+    if present(op.dropout.update_keys.start):
+        _drop(room.d_alpha, op.dropout, room, at)
+
+
+@inlined
+def values_backward(op: Operands, room: Room, at: Cells, dv: Rows) -> None:
+    """Add to `dv`. Dropout changes `room.alpha`."""
+    if present(op.dropout.update_keys.start):
         _drop(room.alpha, op.dropout, room, at)
-    product(op.products.scatter, f, room.alpha, d_out, dv, op.value_dim, 1.0)
+    d_out = update_rows(room, op.out, at)
+    product(op.products.scatter, at.frame, room.alpha, d_out, dv, op.value_dim, 1.0)
 
 
 @step

@@ -70,7 +70,7 @@ _LINE = ir.VectorType(ir.IntType(64), POINTERS)
 def point_at(
     b: Any, table: Any, nodes: Any, count: Any, first: Any, stride: Any, absent: Any
 ) -> None:
-    """`table[i] = first + stride·nodes[i]`, or `absent` for −1. It works in whole cache lines."""
+    """`table[i] = first + stride·nodes[i]`, or `absent` if negative, in whole cache lines."""
 
     def everywhere(value: Any) -> Any:
         one = b.insert_element(ir.Constant(_LINE, ir.Undefined), value, INT(0))
@@ -117,16 +117,17 @@ def copy_square(b: Any, strip: Any, rows: Any, first: Any) -> None:
 
 @instruction(types.none, FLOATS, MATRIX, types.int64)
 def add_square(b: Any, strip: Any, rows: Any, first: Any) -> None:
-    """`copy_square`, adding."""
+    """`copy_square`, adding to the first `WIDTH` sensors of `strip`."""
     lines = emit_transpose(b, _square_of_rows(b, rows, first))
-    for place, line in zip(_places(b, first), lines, strict=True):
+    for place, line in zip(_places(b, first.type(0)), lines, strict=True):
         emit_store(b, strip, place, b.fadd(emit_load(b, strip, place), line))
 
 
 @instruction(types.none, FLOATS, MATRIX, types.int64)
 def add_square_backward(b: Any, strip: Any, rows: Any, first: Any) -> None:
     """Add the other way, from the strip to the rows."""
-    lines = emit_transpose(b, [emit_load(b, strip, place) for place in _places(b, first)])
+    places = _places(b, first.type(0))
+    lines = emit_transpose(b, [emit_load(b, strip, place) for place in places])
     for i, line in enumerate(lines):
         row = row_at(b, rows, first.type(i))
         emit_store(b, row, first, b.fadd(emit_load(b, row, first), line))

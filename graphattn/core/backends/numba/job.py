@@ -37,12 +37,8 @@ if typing.TYPE_CHECKING:
 else:
     FloatsAt, IntsAt = NewType("FloatsAt", int), NewType("IntsAt", int)
 
-_FIELD_TYPES = {
-    int: types.int64,
-    float: types.float64,
-    FloatsAt: FLOATS,
-    IntsAt: types.CPointer(types.int64),
-}
+INTS = types.CPointer(types.int64)
+_FIELD_TYPES = {int: types.int64, float: types.float64, FloatsAt: FLOATS, IntsAt: INTS}
 
 
 class Strided(NamedTuple):
@@ -145,12 +141,17 @@ def matrix_of(scratch: Scratch, task: int) -> Matrix:
     return table
 
 
-@instruction(_FIELD_TYPES[IntsAt], FLOATS)
+@instruction(INTS, FLOATS)
 def _as_ints(b: Any, pointer: Any) -> Any:
     return b.bitcast(pointer, ir.IntType(64).as_pointer())
 
 
-@instruction(_FIELD_TYPES[IntsAt], _FIELD_TYPES[IntsAt], types.int64)
+@instruction(types.boolean, INTS)
+def has_ints(b: Any, pointer: Any) -> Any:
+    return b.icmp_unsigned("!=", pointer, pointer.type(None))
+
+
+@instruction(INTS, INTS, types.int64)
 def skip(b: Any, ints: Any, count: Any) -> Any:
     return b.gep(ints, [count])
 
@@ -178,6 +179,18 @@ def packed(job: tuple[Any, ...]) -> bytes:
     kind: Any = type(job)
     layout, fields_of = _packing(kind)
     return layout.pack(*fields_of(job))
+
+
+@functools.cache
+def places_in(kind: Any) -> dict[str, int]:
+    """Where each number stands in a packed job, by its dotted name."""
+    return {name: place for place, name in enumerate(_codes(kind))}
+
+
+@functools.cache
+def scratches_in(kind: Any) -> list[int]:
+    """Where the address of each `Scratch` stands, which is just before its `per_task`."""
+    return [place - 1 for name, place in places_in(kind).items() if name.endswith(".per_task")]
 
 
 @functools.cache

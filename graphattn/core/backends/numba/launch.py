@@ -5,6 +5,7 @@ result does not depend on how threads are scheduled. One `prange` loop serves al
 the OpenMP threads that torch uses, which a thread pool of our own would have to fight for cores.
 """
 
+import array
 import contextlib
 import ctypes
 import functools
@@ -17,14 +18,15 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
+from torch import Tensor
 
 from graphattn.core.backends.numba import compiling, forks
-from graphattn.core.backends.numba.job import numba_type, packed
+from graphattn.core.backends.numba.job import numba_type, packed, places_in, scratches_in
 from graphattn.core.backends.numba.simd import instruction
 
 Kernel = Callable[[Any, int], None]
 
-_SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_serial = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64))
 _locks = functools.cache(lambda process, purpose: threading.Lock())  # a child gets fresh ones
 _compiled: dict[Callable[..., None], Any] = {}
 
@@ -33,24 +35,56 @@ def task_count(shares: int) -> int:
     return max(min(torch.get_num_threads(), shares), 1)
 
 
+class Launch:
+    """A job that is packed once and run many times, each with its own tensors and scratch memory.
+
+    Args:
+        kernel: What to run.
+        job: Its job for some tensors of the right shapes and strides.
+        scratch: The memory that the job's scratch matrices lie in.
+        fields: For each name that a call may give a tensor under, the dotted name of its address.
+    """
+
+    def __init__(self, kernel: Kernel, job: Any, scratch: Tensor, fields: dict[str, str]) -> None:
+        kind: Any = type(job)
+        self.code, self.tasks = address_of(kernel, *_kernel_arguments(kind)), job.tasks
+        self.words, places = array.array("q", packed(job)), places_in(kind)
+        self.places = {name: places[field] for name, field in fields.items()}
+        self.floats, start = scratch.numel(), scratch.data_ptr()
+        self.offsets = [(place, self.words[place] - start) for place in scratches_in(kind)]
+
+    def __call__(self, tensors: dict[str, Any]) -> None:
+        words, places = self.words[:], self.places
+        for name, tensor in tensors.items():
+            words[places[name]] = 0 if tensor is None else tensor.data_ptr()
+        scratch = torch.empty(self.floats, dtype=torch.float32, device="cpu")
+        start = scratch.data_ptr()
+        for place, offset in self.offsets:
+            words[place] = start + offset
+        _run(self.code, words.buffer_info()[0], self.tasks)
+
+
 def launch(kernel: Kernel, job: Any) -> None:
     kind: Any = type(job)
-    fields, code = packed(job), address_of(kernel, *_kernel_arguments(kind))
-    address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(fields)).value
-    if job.tasks == 1 or forks.forked:
-        for task in range(job.tasks):
-            _SERIAL(code)(address, task)
+    words = array.array("q", packed(job))
+    _run(address_of(kernel, *_kernel_arguments(kind)), words.buffer_info()[0], job.tasks)
+
+
+def _run(code: int, address: int, tasks: int) -> None:
+    if tasks == 1 or forks.forked:
+        for task in range(tasks):
+            _serial(code)(address, task)
         return
     with _locks(os.getpid(), "compile"):
         on_threads, exclusive = _thread_loop()
     with _locks(os.getpid(), "run") if exclusive else contextlib.nullcontext():
-        before, threads = numba.get_num_threads(), min(job.tasks, numba.config.NUMBA_NUM_THREADS)
+        before, threads = numba.get_num_threads(), min(tasks, numba.config.NUMBA_NUM_THREADS)
         if threads == before:
-            on_threads(code, address, job.tasks)
+            on_threads(code, address, tasks)
             return
         numba.set_num_threads(threads)
         try:
-            on_threads(code, address, job.tasks)
+            on_threads(code, address, tasks)
         finally:
             numba.set_num_threads(before)
 

@@ -1,7 +1,6 @@
 """What every family of kernels takes from any call, and how it hands back the gradients."""
 
 import ctypes
-import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -33,14 +32,11 @@ from graphattn.core.backends.numba.job import (
 from graphattn.core.backends.numba.pool import new_features
 from graphattn.core.backends.numba.products import Products
 from graphattn.core.backends.numba.simd import WIDTH
-from graphattn.core.tensors.caching import cached
 
 _ZERO = ctypes.c_float(0)
 ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 """The same 0 for every node."""
 
-_Memory = tuple[Tensor, Scratches, dict[str, Scratch]]
-_MOST_KEPT_PAIRS = 2**15
 _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
 
@@ -86,10 +82,10 @@ class Tensors:
         self.key_dim = 0 if self.q is None else self.q.shape[3]
         self.value_dim = 0 if self.v is None else self.v.shape[3]
 
-    def new_for_updates(self, like: Tensor | None) -> Any:
-        """Room for a row as wide as `like`'s for each update node. No kernel writes padding's."""
-        rows = self._new(like, self.updates)
-        return rows if rows is None or self.inputs.update_mask is None else rows.zero_()
+    def new_for_updates(self, like: Tensor | None, gaps: bool = False) -> Any:
+        """Room for a row as wide as `like`'s for each query. No kernel writes padding or `gaps`."""
+        rows, gaps = self._new(like, self.updates), gaps or self.inputs.update_mask is not None
+        return rows.zero_() if gaps and rows is not None else rows
 
     def new_for_sensors(self, like: Tensor | None) -> Any:
         return self._new(like, self.sensors)
@@ -150,24 +146,8 @@ def _narrowed(rows: Tensor, dim: int) -> Tensor:
 
 def room(
     tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
-) -> _Memory:
-    """The memory of a launch: what `attention` needs, and the kernel's `others`.
-
-    Setting it up is a good part of a small call, so each thread keeps the small ones that it used.
-    """
-    if tasks * (lanes + WIDTH) * (sensors + dim) > _MOST_KEPT_PAIRS:
-        return _room(tasks, lanes, sensors, listed, dim, **others)
-    return _kept_room(threading.get_ident(), tasks, lanes, sensors, listed, dim, **others)
-
-
-@cached
-def _kept_room(thread: int, *sizes: int, **others: tuple[int, int]) -> _Memory:
-    return _room(*sizes, **others)
-
-
-def _room(
-    tasks: int, lanes: int, sensors: int, listed: int, dim: int, /, **others: tuple[int, int]
-) -> _Memory:
+) -> tuple[Tensor, Scratches, dict[str, Scratch]]:
+    """The memory of a launch: what `attention` needs, and the kernel's `others`."""
     lanes, dim = min(whole_vectors(lanes), LANES_OF_A_BLOCK), max(dim, WIDTH)
     memory, scratch = allocate(
         tasks,
@@ -175,6 +155,7 @@ def _room(
         vectors=(2, lanes),
         strips=(3, sensors * WIDTH),
         update_rows=(_with_upcoming(lanes), 0),
+        result_rows=(_with_upcoming(lanes), 0),
         sensor_rows=(_with_upcoming(listed), 0),
         sum_rows=(_with_upcoming(listed), 0),
         alpha=(lanes, sensors),

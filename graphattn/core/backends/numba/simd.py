@@ -156,9 +156,9 @@ _SERIES = (1.0, 0.999999707, 0.499991493, 0.166676364, 0.041897964, 0.008290312)
 """The polynomial nearest to `eʳ` for `|r| ≤ ln 2 / 2`; its relative error is under 1e-7."""
 
 
-def _exp(b: Any, x: Any) -> Any:
+def emit_exp(b: Any, x: Any, lowest: float = LOWEST_POWER) -> Any:
     """`eˣ = 2ⁿ·eʳ`. The polynomial is summed in pairs of terms, which need not wait for another."""
-    x = _larger(b, x, _constant(LOWEST_POWER))
+    x = _larger(b, x, _constant(lowest))
     rounder = _constant(1.5 * 2**23 + 127)  # leaves n + 127, the exponent's bits, in the mantissa
     shifted = emit_fma(b, x, _constant(1 / math.log(2)), rounder)
     r = emit_fma(b, b.fsub(shifted, rounder), _constant(-math.log(2)), x)
@@ -227,7 +227,7 @@ where = _lanewise(VECTOR, ir.IRBuilder.select, arity=3)
 # These two keep a NaN in their first argument and ignore one in their second.
 maximum = _lanewise(VECTOR, _larger)
 minimum = _lanewise(VECTOR, lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x))
-exp = _lanewise(VECTOR, _exp, arity=1)
+exp = _lanewise(VECTOR, emit_exp, arity=1)
 """For `x ≤ 0`; never less than `exp(LOWEST_POWER)`."""
 total = _lanewise(types.float32, lambda b, x: _across(b, ir.IRBuilder.fadd, x), arity=1)
 largest = _lanewise(types.float32, lambda b, x: _across(b, _larger, x), arity=1)
@@ -280,6 +280,14 @@ def pair_survives(b: Any, keys: Any, others: Any, threshold: Any) -> Any:
     """Dropout's draw: where the wrapping product of two lanes' bits reaches `threshold`."""
     limit = b.bitcast(emit_splat(b, b.bitcast(threshold, FLOAT)), BITS)
     return b.icmp_signed(">=", b.mul(b.bitcast(keys, BITS), b.bitcast(others, BITS)), limit)
+
+
+@instruction(MASK, types.int64)
+def bit_set(b: Any, word: Any) -> Any:
+    """In each lane, whether `word` has the bit of that number."""
+    words = b.bitcast(emit_splat(b, b.bitcast(b.trunc(word, INT), FLOAT)), BITS)
+    bits = ir.Constant(BITS, [1 << lane for lane in range(WIDTH)])
+    return b.icmp_signed("==", b.and_(words, bits), bits)
 
 
 @instruction(types.boolean, FLOATS)

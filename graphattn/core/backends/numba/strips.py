@@ -1,4 +1,4 @@
-"""The steps between a strip's scores and its attention, which the tile and Top-k kernels share.
+"""The steps between a strip's scores and its attention, which the block and Top-k kernels share.
 
 Each works in place on `sensors` vectors. What belongs to a sensor, such as its additive term, comes
 as a strip too, and what belongs to an update node as one vector.
@@ -48,21 +48,55 @@ def additive_backward(
 
 
 @step
-def softmax(scores: Strip, sensors: int, offsets: Strip) -> None:
-    """The softmax of `scores + offsets`. An offset of −∞ removes a pair, whatever its score."""
-    peak, sums = splat(-math.inf), splat(0)
+def softmax(
+    scores: Strip, sensors: int, offsets: Strip, peak: Vector, total: Vector
+) -> tuple[Vector, Vector, Vector]:
+    """These keys' part of a running softmax of `scores + offsets`.
+
+    `peak` is the largest logit of earlier keys, and `total` the sum of their exponentials less
+    that. It returns the two with these keys, and the share that is left for the earlier ones.
+    """
+    earlier_peak = peak
     for place in range(0, sensors * WIDTH, WIDTH):
-        offset = load(offsets, place)
-        logit = where(offset == -math.inf, offset, load(scores, place) + offset)
+        logit = _logit(scores, offsets, place)
         store(scores, place, logit)
         peak = maximum(peak, logit)
-    peak = where(peak == -math.inf, 0, peak)
+    base = where(peak == -math.inf, 0, peak)
+    earlier, sums = total * _raised(earlier_peak - base), splat(0)
     for place in range(0, sensors * WIDTH, WIDTH):
-        power = load(scores, place) - peak
-        raised = where(power < LOWEST_POWER, 0, exp(power))
+        raised = _raised(load(scores, place) - base)
         store(scores, place, raised)
         sums += raised
-    rescale(scores, sensors, where(sums == 0, 0, 1 / sums))
+    total = earlier + sums
+    share = where(total == 0, 0, 1 / total)
+    rescale(scores, sensors, share)
+    return peak, total, earlier * share
+
+
+@step
+def softmax_again(
+    scores: Strip, sensors: int, offsets: Strip, peak: Vector, total: Vector, gradient: Strip
+) -> Vector:
+    """The weights, from what `softmax` last returned. It returns `weighted_mean` of `gradient`."""
+    base, share = where(total == 0, math.inf, peak), where(total == 0, 0, 1 / total)
+    mean = splat(0)
+    for place in range(0, sensors * WIDTH, WIDTH):
+        alpha = _raised(_logit(scores, offsets, place) - base) * share
+        store(scores, place, alpha)
+        mean = fma(alpha, load(gradient, place), mean)
+    return mean
+
+
+@step
+def _logit(scores: Strip, offsets: Strip, place: int) -> Vector:
+    """An offset of −∞ removes a pair, whatever its score."""
+    offset = load(offsets, place)
+    return where(offset == -math.inf, offset, load(scores, place) + offset)
+
+
+@step
+def _raised(power: Vector) -> Vector:
+    return where(power < LOWEST_POWER, 0, exp(power))
 
 
 @step
@@ -87,11 +121,16 @@ def rescale(strip: Strip, sensors: int, factor: Vector) -> None:
 
 
 @step
-def softmax_backward(gradient: Strip, sensors: int, alpha: Strip) -> None:
-    """Turn the gradient of the attention into that of its logits."""
+def weighted_mean(gradient: Strip, sensors: int, alpha: Strip) -> Vector:
     mean = splat(0)
     for place in range(0, sensors * WIDTH, WIDTH):
         mean = fma(load(alpha, place), load(gradient, place), mean)
+    return mean
+
+
+@step
+def softmax_backward(gradient: Strip, sensors: int, alpha: Strip, mean: Vector) -> None:
+    """Turn the gradient of the attention into that of its logits, given its mean over all keys."""
     for place in range(0, sensors * WIDTH, WIDTH):
         store(gradient, place, load(alpha, place) * (load(gradient, place) - mean))
 

@@ -16,15 +16,17 @@ from graphattn.core.backends.numba.attention import (
     Scratches,
     Side,
     message,
-    message_backward,
     of_sensors,
     of_updates,
+    result_rows,
     room_of,
     score,
     score_backward,
     sensor_rows,
     sum_rows,
     update_rows,
+    values_backward,
+    weights_backward,
 )
 from graphattn.core.backends.numba.blocks import (
     LANES_OF_A_BLOCK,
@@ -145,7 +147,7 @@ def forward(jobs: Any, task: int) -> None:
             at = _weigh(graph, job, _part(whole, start), start)
             if present(op.v.start):
                 _attend(graph.weights, op, room, at)
-                message(op, room, at)
+                message(op, room, at, result_rows(room, op.out, at))
             else:
                 _sum_degrees(graph.weights, op.out, job.out_degrees, at, start)
 
@@ -163,9 +165,15 @@ def backward(jobs: Any, task: int) -> None:
             at = _weigh(graph, job, _part(whole, start), start)
             if present(op.v.start):
                 _attend(graph.weights, op, room, at)
-                dv = sum_rows(room, job.dv, at)
-                message_backward(op, room, at, dv, op.score != NO_SCORE or to_weights)
-                score_backward(op, room, at, sum_rows(room, job.dk, at))
+                if op.score != NO_SCORE or to_weights:
+                    weights_backward(op, room, at)
+                for lane in range(0, at.frame.lanes if op.softmax else 0, WIDTH):
+                    alpha, d_alpha = room.alpha[lane], room.d_alpha[lane]
+                    mean = strips.weighted_mean(d_alpha, at.frame.sensors, alpha)
+                    strips.softmax_backward(d_alpha, at.frame.sensors, alpha, mean)
+                values_backward(op, room, at, sum_rows(room, job.dv, at))
+                dq = result_rows(room, op.dq, at)
+                score_backward(op, room, at, dq, sum_rows(room, job.dk, at))
             else:
                 _sum_degrees_backward(room, op.out, job.out_degrees, at)
             if to_weights:
@@ -217,7 +225,7 @@ def _select(marks: Block, r: Ranking, room: Room, whole: Cells, zero: Strided, p
     offsets = of_sensors(room.offsets, zero, whole, room.never)
     for start in range(0, whole.frame.lanes, LANES_OF_A_BLOCK):
         at = _part(whole, start)
-        q, k = update_rows(room, r.q, at, room.zeros), sensor_rows(room, r.k, at)
+        q, k = update_rows(room, r.q, at), sensor_rows(room, r.k, at)
         product(pair, at.frame, rest(marks, start), q, k, r.dim, 1.0)
         for lane in range(start, start + at.frame.lanes, WIDTH):
             _mark(marks[lane], lane, r, whole, offsets)
@@ -263,9 +271,9 @@ def _select_backward(graph: _Graph, job: Job, room: Room, at: Cells, start: int)
         marks_backward(
             d_scores, graph.d_marks[lane], d_mirrors, graph.marks[lane], mirrors, w, lane, allowed
         )
-    q, dk = update_rows(room, r.q, at, room.zeros), sum_rows(room, r.dk, at)
+    q, dk = update_rows(room, r.q, at), sum_rows(room, r.dk, at)
     product(op.products.scatter, f, room.d_alpha, q, dk, r.dim, r.scale)
-    dq, k = update_rows(room, r.dq, at, room.bin), sensor_rows(room, r.k, at)
+    dq, k = result_rows(room, r.dq, at), sensor_rows(room, r.k, at)
     product(op.products.mix, f, room.d_alpha, dq, k, r.dim, r.scale)
 
 

@@ -18,4 +18,5 @@ def run(call: Call) -> Tensor:
     wrong = ~call.v.isfinite()
     hears_one = (reference.counted(call, matrices) & wrong.any(-1)[..., None, :]).any(-1)
     spoiled = hears_one[..., None] & wrong.any(-2, keepdim=True)
-    return torch.where(spoiled, math.nan, alpha @ call.v.masked_fill(wrong, 0))
+    out = torch.where(spoiled, math.nan, alpha @ call.v.masked_fill(wrong, 0))
+    return reference.with_lse(call, matrices, out)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
+from graphattn.core.backends.modifying import modified, sinks_of
 from graphattn.core.forms.within import Within
 from graphattn.core.tensors.softmax import log_weights, segment_softmax
 
@@ -44,9 +45,17 @@ def coefficients(call: Call) -> Tensor:
     """`(…, edges)`: how much of its sensor's value each edge carries."""
     if call.primitive == "weighted_sum":
         return plain_coefficients(call)
-    logits, terms = _of_nodes(edgewise.expanded(call)), edge_terms(call)
-    update = call.form.edge_list(call.v.device)[1]
-    return segment_softmax(logits if terms is None else logits + terms, update, call.form.updates)
+    return normalised(call, _of_nodes(edgewise.expanded(call)))
+
+
+def normalised(call: Call, scores: Tensor) -> Tensor:
+    """The softmax, from the part of the scores that comes from the nodes."""
+    (sensor, update), terms = call.form.edge_list(call.v.device), edge_terms(call)
+    if call.score_mod is not None:
+        live = torch.ones_like(sensor, dtype=torch.bool) if terms is None else terms != -math.inf
+        scores = modified(call, scores, live, update, sensor)
+    logits = scores if terms is None else scores + terms
+    return segment_softmax(logits, update, call.form.updates, sinks_of(call, 3))
 
 
 def plain_coefficients(call: Call) -> Tensor:

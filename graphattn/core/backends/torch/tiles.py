@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, Dot, prepared, ungrouped
+from graphattn.core.backends.modifying import modified, sinks_of
 from graphattn.core.forms import tables
 from graphattn.core.forms.grouped import gather, present
 from graphattn.core.forms.tables import Group
@@ -47,11 +48,11 @@ def mixed(call: Call, group: Group, index: int) -> Tensor:
     counted = present(group.sensor, call.form.sensor_mask)[..., None, :]
     if not call.self_loops:
         counted = counted & (group.update[:, :, None] != group.sensor[..., None, :])
-    if call.form.update_mask is not None or call.score.on_edges is not None:
+    if call.form.update_mask is not None or call.score.on_edges is not None or call.is_custom:
         counted = counted & present(group.update, call.form.update_mask)[..., None]
-    alpha = _scores(call, group, index)
+    alpha = _scores(call, group, index, counted)
     if call.primitive == "softmax_sum":
-        alpha = masked_softmax(alpha, counted)
+        alpha = masked_softmax(alpha, counted, sinks_of(call, 5))
     else:
         alpha = torch.where(counted, alpha, 0)
     if (dropout := call.dropout) is not None:
@@ -67,7 +68,7 @@ def _blocks(group: Group) -> list[Group]:
     return [Group(*tables) for tables in zip(*parts, strict=True)]
 
 
-def _scores(call: Call, group: Group, index: int) -> Tensor:
+def _scores(call: Call, group: Group, index: int, live: Tensor | None = None) -> Tensor:
     """`(batch, heads, tiles, update cells, sensor cells)`, or broadcastable to it."""
     score: Any = call.score
     form: Any = call.form
@@ -75,6 +76,8 @@ def _scores(call: Call, group: Group, index: int) -> Tensor:
     if score.kind == "dot":
         q, k = gather(score.q, group.update), gather(score.k, group.sensor)
         found = q @ k.transpose(-2, -1) * score.scale
+        if live is not None:
+            found = modified(call, found, live, group.update[..., None], group.sensor[..., None, :])
         if score.tables is not None and (bias := score.tables[index]) is not None:
             found = found + (bias if bias.shape[1] == 1 else bias[:, group.variant])
         if form.kind == "chosen" and form.sensor_bias is not None:

@@ -1,0 +1,99 @@
+"""A mask, some queries at a time and only over the keys that they span, in bounded memory."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from graphattn.core.backends.call import Call, Changes, unchanged
+from graphattn.core.backends.modifying import renumbered
+from graphattn.core.backends.torch import dense
+from graphattn.core.forms.masks import Mask, window_of
+from graphattn.core.tensors.tracing import is_eager
+
+PAIRS_ON_CPU, PAIRS_ELSEWHERE = 2**22, 2**26
+"""Over all samples and heads, in one step. A step has at least `_FEWEST_QUERIES`."""
+_FEWEST_QUERIES = 64
+
+
+def run(call: Call) -> Tensor:
+    form = call.form
+    assert isinstance(form, Mask)
+    most = PAIRS_ON_CPU if call.v.is_cpu else PAIRS_ELSEWHERE
+    if not is_eager(call.v) or call.v.is_meta:
+        return dense.run(call)
+    step = max(most // max(len(call.v) * call.heads * form.sensors, 1), _FEWEST_QUERIES)
+    if step >= form.updates:
+        return dense.run(call)
+    cutter, rows = _Cutter(step), form.rows_on(call.v.device).split(step, dim=-2)
+    spans = [_span(own, form.sensors, step) for own in rows]
+    parts = [
+        checkpoint(_part, call, cutter, own, step * number, span, use_reentrant=False)
+        for number, (own, span) in enumerate(zip(rows, spans, strict=True))
+    ]
+    return torch.cat(parts, dim=2)
+
+
+class _Cutter:
+    """Slices, made from pieces. The gradient of a plain slice is as large as the whole tensor."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.pieces: dict[int, tuple[Tensor, tuple[Tensor, ...]]] = {}
+
+    def __call__(self, x: Tensor, span: slice) -> Tensor:
+        """`x[:, :, span]`, where `span` starts at a multiple of the step."""
+        if id(x) not in self.pieces:
+            self.pieces[id(x)] = x, x.split(self.step, dim=2)
+        pieces = self.pieces[id(x)][1]
+        return torch.cat(pieces[span.start // self.step : -(-span.stop // self.step)], dim=2)
+
+
+def _span(rows: Tensor, keys: int, step: int) -> slice:
+    """Whole steps of keys, at least one, that hold all the edges of `rows`."""
+    if rows.dtype == torch.bool:
+        ends = rows.flatten(0, -2).any(0).nonzero()
+    else:
+        first, stop = rows[..., ::2], rows[..., 1::2]
+        ends = torch.cat([first[stop > first], stop[stop > first] - 1])
+    low, high = (int(ends.min()), int(ends.max())) if len(ends) else (0, 0)
+    return slice(low - low % step, min(high - high % step + step, keys))
+
+
+def _part(call: Call, cut: _Cutter, rows: Tensor, first: int, keys: slice) -> Tensor:
+    form: Any = call.form
+    queries, exists = slice(first, first + rows.shape[-2]), window_of(rows, keys.start, keys.stop)
+    if not call.self_loops:
+        query, key = (torch.arange(s.start, s.stop, device=rows.device) for s in (queries, keys))
+        exists = exists & (query[:, None] != key)
+
+    def pairs(matrix: Tensor) -> Tensor:
+        return cut(matrix, queries)[..., keys]
+
+    values = form.values
+    part = dataclasses.replace(
+        form,
+        updates=exists.shape[-2],
+        sensors=exists.shape[-1],
+        rows=exists,
+        values=None if values is None else values[..., queries, keys],
+        update_mask=None if form.update_mask is None else form.update_mask[:, queries],
+        sensor_mask=None if form.sensor_mask is None else form.sensor_mask[:, keys],
+        plans=None,
+    )
+    if (dropout := call.dropout) is not None:
+        own, theirs = dropout.update_keys[..., queries], dropout.sensor_keys[keys]
+        dropout = dropout._replace(update_keys=own, sensor_keys=theirs)
+    changes = Changes(lambda x: cut(x, queries), lambda x: cut(x, keys), unchanged, pairs)
+    return dense.run(
+        call._replace(
+            form=part,
+            score=call.score.changed(changes),
+            v=cut(call.v, keys),
+            self_loops=True,
+            dropout=dropout,
+            score_mod=renumbered(call, lambda h, i, j: (h, i + first, j + keys.start)),
+        )
+    )
