@@ -55,7 +55,7 @@ def share_of_step(data: str) -> None:
 
 
 def images_a_second(data: str) -> None:
-    """Batches of recipe `gha` on one core, with the two seedings taking turns."""
+    """Batches of recipe `gha` on one core."""
     import torch
 
     from graphattn.cli.heap import keep_freed_memory
@@ -69,20 +69,14 @@ def images_a_second(data: str) -> None:
     config = load_config(None, {"recipe": "gha", "augment.flip": True})
     dataset, view = open_dataset(data), Preprocessing((32, 32), (0.5,) * 3, (0.25,) * 3)
     images = dataset.splits["train"]
-    kinds = {"image by image": augment.ImageByImage, "a batch at a time": augment.Augmenter}
-    made = {
-        name: Batches(images, view, kind(config.augment, view, len(dataset.classes)))
-        for name, kind in kinds.items()
-    }
-    seconds = {name: [] for name in made}
+    batches = Batches(images, view, augment.Augmenter(config.augment, view, len(dataset.classes)))
+    seconds = []
     for step in range(STEPS):
         rows = np.random.default_rng(step).integers(len(images), size=config.batch_size)
-        for name, batches in made.items():
-            start = time.perf_counter()
-            batches[Job(rows, step)]
-            seconds[name].append(time.perf_counter() - start)
-    for name, times in seconds.items():
-        print(f"{name}: {config.batch_size / np.mean(times[WARM_UP_STEPS:]):,.0f} images a second")
+        start = time.perf_counter()
+        batches[Job(rows, step)]
+        seconds.append(time.perf_counter() - start)
+    print(f"{config.batch_size / np.mean(seconds[WARM_UP_STEPS:]):,.0f} images a second")
 
 
 def peak_memory(count: int) -> float:

@@ -1,5 +1,6 @@
 """`graphattn eval`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Option
 
 from graphattn.cli.console import show, show_json, show_table, tell
 from graphattn.cli.options import Backend, Device, Json, Run, Workers, in_run
+from graphattn.support.text import read_text
 
 NAME = "eval"
 
@@ -18,6 +20,10 @@ def command(
     ] = None,
     split: Annotated[
         str | None, Option(help="train, val or test. By default val, else test, else everything.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        Option(help="Names for data that has only numbers: a,b,c or a file with one a line."),
     ] = None,
     confusion: Annotated[
         Path | None,
@@ -38,6 +44,7 @@ def command(
         run,
         data,
         split=split,
+        classes=None if classes is None else _names(classes),
         batch_size=batch_size,
         backend=backend or "auto",
         device=device or "auto",
@@ -62,3 +69,10 @@ def command(
         tell(f"No confusion matrix: {error}. Choose another place with --confusion.")
     else:
         tell(f"Confusion matrix: {picture}")
+
+
+def _names(text: str) -> list[str]:
+    in_file = os.path.isfile(text)  # noqa: PTH113 (unlike Path's, it takes any text)
+    if not in_file:
+        return text.split(",")
+    return [line for line in read_text(Path(text)).splitlines() if line.strip()]

@@ -82,7 +82,14 @@ def command(
         "workers": workers,
     }
     changes = given_settings(flags, settings)
-    for name in changes.keys() & {"output", "config", "resume", "classes", "reporter"}:
+    for name in changes.keys() & {
+        "output",
+        "config",
+        "resume",
+        "classes",
+        "preprocessing",
+        "reporter",
+    }:
         check_choice("setting", name, training.Config.model_fields)
     keep_freed_memory()
     try:
@@ -100,13 +107,11 @@ def command(
 
 def _summarise(outcome: "Outcome") -> None:
     best, run = outcome.best, quoted(outcome.folder)
+    title = "Top-1" if outcome.split == "test" else "Best top-1"
     show(
-        f"Best top-1: {best['val_top1']:.2f}% on {best['val_count']:,} {outcome.split} images, "
+        f"{title}: {best['val_top1']:.2f}% on {best['val_count']:,} {outcome.split} images, "
         f"at epoch {best['epoch']} of {len(outcome.history)}. Saved in {outcome.folder}"
     )
-    if outcome.split == "test" and len(outcome.history) > 1:
-        last = outcome.history[-1]["val_top1"]
-        show(f"It was chosen on the test split, which flatters it; the last gave {last:.2f}%.")
     tell(
         "\nTry next:\n"
         f"  graphattn eval {run}\n"

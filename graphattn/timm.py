@@ -20,8 +20,9 @@ from graphattn.vision.backbone import Backbone, create_backbone
 from graphattn.vision.models import PRESETS
 from graphattn.vision.models.archive import is_archive
 from graphattn.vision.models.baseline import import_timm
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.models.settings import PATSettings
-from graphattn.vision.models.store import ImageClassifier, load_classifier
+from graphattn.vision.models.store import load_classifier
 
 __all__: list[str] = []  # timm adds the presets' names
 

@@ -3,11 +3,15 @@
 import signal
 
 import numpy as np
+import torch
 from PIL import Image
+from torch import nn
 
 from graphattn.vision.training import Reporter, load_config
 
 CLASSES = ("dark", "light", "stripes")
+QUICK = {"epochs": 2, "batch_size": 8, "device": "cpu", "reporter": Reporter()}
+TINY = {"name": "gha_nano", "depth": 1, "width": 16, "stem_channels": [8]}
 
 
 class Notes(Reporter):
@@ -29,6 +33,27 @@ class At(Reporter):
             self.action()
 
 
+class Items(torch.utils.data.Dataset):
+    """A user's own Dataset."""
+
+    def __init__(self, items, transform=None):
+        self.items, self.transform = items, transform
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        image, label = self.items[index]
+        return self.transform(image), label
+
+
+def net(outputs=3, channels=3):
+    """A user's own module."""
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(channels, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, outputs))
+
+
 def ctrl_c():
     signal.raise_signal(signal.SIGINT)
 
@@ -46,10 +71,10 @@ def write_picture(path, label=0, seed=0):
     return path
 
 
-def write_folders(root, count=6, classes=CLASSES):
+def write_folders(root, count=6, classes=CLASSES, first=0):
     for label, name in enumerate(classes):
         for number in range(count):
-            write_picture(root / name / f"{number}.png", label, number)
+            write_picture(root / name / f"{number}.png", label, first + number)
     return root
 
 
@@ -64,9 +89,12 @@ def write_npz(path, train=24, test=7, classes=CLASSES):
 
 
 def small_config(data, **changes):
-    """A few steps on the `torch` back end. `a__b` stands for the setting `a.b`."""
+    """A few steps of a tiny model on the `torch` back end. `a__b` stands for the setting `a.b`."""
     settings = {"data": data, "epochs": 2, "batch_size": 8, "backend": "torch", "device": "cpu"}
-    return load_config(None, settings | {k.replace("__", "."): v for k, v in changes.items()})
+    if not changes.keys() & {"model", "finetune", "model__pattern", "model.pattern"}:
+        settings |= {f"model.{option}": value for option, value in TINY.items()}
+    settings |= {key.replace("__", "."): value for key, value in changes.items()}
+    return load_config(None, {key: value for key, value in settings.items() if value is not None})
 
 
 def results(run):

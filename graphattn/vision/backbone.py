@@ -116,6 +116,8 @@ class Backbone(Classifier):
 
 
 class PATBackbone(Backbone, PAT):
+    computes_as = PAT
+
     @property
     def feature_info(self) -> list[dict[str, Any]]:
         width, patch = self.settings.width, self.settings.patch
@@ -132,6 +134,7 @@ class PATBackbone(Backbone, PAT):
 
 
 class GHABackbone(Backbone, GHA):
+    computes_as = GHA
     global_pool = "readout"
 
     @property

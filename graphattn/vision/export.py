@@ -19,7 +19,8 @@ from graphattn.support.files import write_atomically
 from graphattn.support.printing import hushed
 from graphattn.version import __version__
 from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.models.store import ImageClassifier, load_classifier
+from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.store import load_classifier
 
 OPSET = 18
 TRACED_BATCH = 2
@@ -138,7 +139,7 @@ def _as_onnx(classifier: ImageClassifier) -> bytes:
 
 def _metadata(classifier: ImageClassifier) -> dict[str, str]:
     view = classifier.preprocessing
-    steps = asdict(view) | {"mode": view.mode, "resize": "bicubic", "scale": 1 / 255}
+    steps = asdict(view) | {"mode": view.mode, "scale": 1 / 255}
     return {
         "classes": json.dumps(classifier.classes),
         "preprocessing": json.dumps(steps),

@@ -10,7 +10,7 @@ from samples import CLASSES, write_picture
 import graphattn as ga
 from graphattn.cli import main
 from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.viz import neighbours
 from graphattn.vision.viz.explanation import _close_up, backdrop
 from graphattn.vision.viz.neighbours import find_neighbours

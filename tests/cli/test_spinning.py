@@ -13,6 +13,7 @@ CHOICES = ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY")
 UNCHOSEN = {name: value for name, value in os.environ.items() if name not in CHOICES}
 
 
+@pytest.mark.slow
 def test_the_command_sets_it_before_torch_loads():
     done = subprocess.run(
         [sys.executable, "-m", "graphattn", "bench", "no-such-target"],
@@ -33,6 +34,7 @@ def test_a_users_choice_stands(monkeypatch, choice):
     assert os.environ == choice
 
 
+@pytest.mark.slow
 def test_the_library_leaves_the_process_alone():
     code = "import os, graphattn.cli; graphattn.attention; print('GOMP_SPINCOUNT' in os.environ)"
     assert subprocess.check_output([sys.executable, "-c", code], env=UNCHOSEN).strip() == b"False"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
-from samples import write_folders, write_picture
+from samples import write_folders, write_npz, write_picture
 
 from graphattn.cli import main
 from graphattn.vision.viz.confusion import MOST_CLASSES, draw_confusion, most_confused
@@ -34,7 +34,7 @@ def done(tmp_path_factory):
     """A finished `graphattn train`, with its folders."""
     root = tmp_path_factory.mktemp("cli")
     write_folders(root / "[pets]" / "train", 8, NAMES)
-    write_folders(root / "[pets]" / "test", 2, NAMES)
+    write_folders(root / "[pets]" / "test", 2, NAMES, first=8)
     with contextlib.chdir(root):
         flags = ("--data", "[pets]", "--epochs", 8, "--batch-size", 8, "--backend", "torch")
         result = graphattn("train", *flags)
@@ -50,8 +50,8 @@ def test_help_does_not_load_torch():
 
 
 def test_train_prints_plain_lines_and_fills_the_run_folder(done):
-    assert "Best top-1: 100.00% on 6 test images" in done.out
-    assert "chosen on the test split" in done.out
+    assert "Top-1: 100.00% on 6 test images" in done.out
+    assert "at epoch 8 of 8" in done.out
     assert "graphattn eval runs/gha_nano" in done.err
     assert sum(line.startswith("epoch 8/8  train loss") for line in done.err.split("\n")) == 1
     assert not {"\x1b", "\r"} & set(done.err)
@@ -101,6 +101,14 @@ def test_eval_of_a_lone_model_file_matches_classes_by_name(done, tmp_path):
         "'ferret', which the model lacks"
         in graphattn("eval", model, "--data", tmp_path / "new").err
     )
+
+
+def test_eval_takes_names_for_numbers_as_a_list_or_a_file(done, tmp_path):
+    data = write_npz(tmp_path / "set.npz", classes=("0", "1", "2"))
+    (tmp_path / "names.txt").write_text("\n".join(NAMES), "utf-8-sig", newline="\r\n")
+    for names in (",".join(NAMES), tmp_path / "names.txt"):
+        flags = ("--data", data, "--classes", names, "--backend", "torch")
+        assert "top-1 100.00% on 7" in graphattn("eval", done.run, *flags).out
 
 
 def test_predict_names_files_as_typed_and_goes_on_past_a_bad_one(done, tmp_path, monkeypatch):

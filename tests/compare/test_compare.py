@@ -31,6 +31,7 @@ def shared(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def _brief():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr("graphattn.vision.viz.curves.draw_curves", lambda *args: None)
         patch.setattr("graphattn.vision.compare.costs.SECONDS_A_VARIANT", 0)
         yield
@@ -107,6 +108,7 @@ def test_the_same_command_goes_on_where_ctrl_c_stopped_it(done, shared, tmp_path
     assert first.steps + notes.steps == 4 * 6
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 def test_jobs_stop_with_their_parent_and_give_the_same_runs(done, folder):
     for run in folder.glob("*/seed-1"):
@@ -121,6 +123,7 @@ def test_jobs_stop_with_their_parent_and_give_the_same_runs(done, folder):
     assert runs(folder) == runs(done.folder)
 
 
+@pytest.mark.slow
 def test_jobs_save_without_being_terminated(shared, tmp_path, monkeypatch):
     """On Windows, `terminate` is a kill."""
     monkeypatch.setattr(BaseProcess, "terminate", BaseProcess.kill)

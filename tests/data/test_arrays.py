@@ -1,6 +1,7 @@
 import gzip
 import pickle
 import struct
+import tracemalloc
 import urllib.error
 from pathlib import Path
 
@@ -18,7 +19,7 @@ LABELS = np.array([1, 0, 1, 0])
 
 def npz(tmp_path, **arrays):
     np.savez(tmp_path / "set.npz", **arrays)
-    return open_dataset(tmp_path / "set.npz")
+    return open_dataset(tmp_path / "set.npz").in_bytes()
 
 
 def write_idx(folder):
@@ -60,10 +61,9 @@ def test_the_shipped_sample_is_balanced():
         {"x": PIXELS, "y": LABELS},
         {"X_train": PIXELS / 255, "Y_train": LABELS.astype(float)},
         {"train_images": PIXELS.transpose(0, 3, 1, 2), "train_labels": LABELS[:, None]},
-        {"images": PIXELS.astype(np.uint16) * 257, "labels": np.array(["b", "a", "b", "a"])},
+        {"images": PIXELS.astype(np.float32), "labels": np.array(["b", "a", "b", "a"])},
         {"x": PIXELS, "y": np.eye(2)[LABELS]},
-        {"x": PIXELS / 127.5 - 1, "y": np.array(["é".encode(), b"a"] * 2)},
-        {"x": np.rint(PIXELS / 255 * 1023).astype(np.uint16), "y": LABELS},
+        {"x": PIXELS, "y": np.array(["é".encode(), b"a"] * 2)},
         {"trainX": PIXELS, "trainY": LABELS, "x": PIXELS[:2], "y": LABELS[:2]},
         {"x": np.concatenate([PIXELS, PIXELS[:1]]), "y": [*LABELS, np.nan]},
         {"x": PIXELS.astype(np.int64), "y": LABELS * 8 + 2},
@@ -82,9 +82,6 @@ def test_npz_layouts(tmp_path, arrays):
         ({"x": PIXELS}, "has no labels"),
         ({"x": PIXELS, "y": LABELS[:3]}, "4 images but 3 labels"),
         ({"x": PIXELS.reshape(4, -1), "y": LABELS}, r"shape \(4, 135\)"),
-        ({"x": PIXELS - 128.0, "y": LABELS}, "not yet normalised"),
-        ({"x": PIXELS / 80 - 0.4, "y": LABELS}, "not yet normalised"),
-        ({"x": PIXELS / 80, "y": LABELS}, "not yet normalised"),
         ({"x": PIXELS, "images": PIXELS, "y": LABELS}, "'x', 'images' mean the same"),
         ({"x": PIXELS * np.nan, "y": LABELS}, "got nan"),
         ({"x": PIXELS, "y": np.eye(4) / 2}, "one label an image"),
@@ -119,6 +116,17 @@ def test_whole_labels_are_places_in_classes(tmp_path, labels, names, classes):
     assert npz(tmp_path, x=PIXELS, y=labels, classes=names).classes == classes
 
 
+def test_floats_become_bytes_without_a_copy(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(2000, 3, 32, 32)).astype(np.float32)
+    np.savez(tmp_path / "set.npz", x=pixels, y=np.arange(2000) % 2)
+    tracemalloc.start()
+    try:
+        assert open_dataset(tmp_path / "set.npz").in_bytes().splits["train"].items.dtype == np.uint8
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * pixels.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_folder_wins_over_a_name(home):
     write_folders(home.parent / "fashion_sample", 1)
     assert open_dataset("fashion_sample").classes == CLASSES
@@ -130,7 +138,6 @@ def test_idx_files(tmp_path):
     dataset = open_dataset(write_idx(tmp_path / "digits"))
     assert dataset.classes == ("0", "1")
     assert np.array_equal(dataset.splits["test"].items, PIXELS[..., :1])
-    assert dataset.relabelled("test", ["x", "y"], "it").labels.tolist() == LABELS.tolist()
     file = tmp_path / "digits" / "train-images-idx3-ubyte.gz"
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"train-images.*truncated"):

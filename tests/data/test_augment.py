@@ -5,7 +5,7 @@ import pytest
 import torch
 from samples import picture
 
-from graphattn.vision.data.augment import Augment, Augmenter, ImageByImage, shift_and_flip
+from graphattn.vision.data.augment import Augment, Augmenter, shift_and_flip
 from graphattn.vision.data.collection import ArrayImages
 from graphattn.vision.data.loading import Batches, Job
 from graphattn.vision.images.preprocessing import Preprocessing
@@ -23,10 +23,10 @@ EACH = {
 }
 
 
-def batches(channels=3, kind=Augmenter, **settings):
+def batches(channels=3, **settings):
     images = ArrayImages(np.stack([picture(row)[..., :channels] for row in ROWS]), ROWS % 3)
     view = Preprocessing((12, 16), (0.5,) * channels, (0.2,) * channels)
-    return Batches(images, view, kind(Augment(**settings), view, 3))
+    return Batches(images, view, Augmenter(Augment(**settings), view, 3))
 
 
 def test_shift_and_flip_reach_every_position_and_no_other():
@@ -59,9 +59,8 @@ def test_mixup_mixes_labels_as_it_mixes_pixels():
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-@pytest.mark.parametrize("kind", [Augmenter, ImageByImage])
-def test_workers_make_the_same_batches(kind):
-    made, jobs = batches(kind=kind, **EACH), [Job(ROWS[seed:], seed) for seed in range(5)]
+def test_workers_make_the_same_batches():
+    made, jobs = batches(**EACH), [Job(ROWS[seed:], seed) for seed in range(5)]
     with made.stream(jobs, workers=2) as stream:
         for job, batch in zip(jobs, stream, strict=True):
             assert torch.equal(batch.inputs, made[job].inputs)
@@ -81,8 +80,3 @@ def test_workers_send_bytes_and_live_until_the_batches_are_left():
             seen.append(set(multiprocessing.active_children()) - others)
     assert seen[0] == seen[1] != set()
     assert set(multiprocessing.active_children()) == others
-
-
-def test_the_first_seeding_draws_as_it_did():
-    made = batches(kind=ImageByImage, **EACH)[Job(ROWS, 0)]
-    assert [made.inputs.mean(), made.inputs.std()] == pytest.approx([-0.3996, 1.3974], abs=1e-3)

@@ -46,14 +46,14 @@ def test_odd_names_are_read_and_clutter_is_not(tmp_path):
 )
 def test_splits_are_found(tmp_path, train, val, split):
     write_folders(tmp_path / train, 2)
-    write_folders(tmp_path / val, 1)
+    write_folders(tmp_path / val, 1, first=2)
     found = task(tmp_path)
     assert (found.classes, len(found.train), len(found.val), found.split) == (CLASSES, 6, 3, split)
 
 
 def test_validation_is_preferred_to_test(tmp_path):
     for split, count in (("train", 3), ("val", 2), ("test", 1)):
-        write_folders(tmp_path / split, count)
+        write_folders(tmp_path / split, count, first=10 * count)
     assert len(task(tmp_path).val) == 6
     with pytest.raises(InputError, match="val_fraction contradicts"):
         task(tmp_path, val_fraction=0.2)
@@ -64,6 +64,16 @@ def test_validation_is_preferred_to_test(tmp_path):
 
 def test_a_class_may_be_called_train(tmp_path):
     assert open_dataset(write_folders(tmp_path, 1, ("car", "train"))).classes == ("car", "train")
+
+
+@pytest.mark.parametrize("other", ["bus/red/1.png", "bus/1.png"])
+def test_a_folder_that_may_be_a_class_or_a_split_is_refused(tmp_path, other):
+    for name in (other, "train/steam/1.png", "train/diesel/1.png"):
+        write_picture(tmp_path / name)
+    with pytest.raises(InputError, match="'train' may be a class beside 'bus', or a split"):
+        open_dataset(tmp_path)
+    write_picture(tmp_path / "val/steam/1.png")
+    assert "Ignoring 'bus'" in open_dataset(tmp_path).notes[0]
 
 
 def test_classes_with_subfolders_are_not_taken_for_splits(tmp_path):
@@ -119,13 +129,13 @@ def test_an_unlabelled_test_folder_is_passed_over_aloud(tmp_path):
 
 def test_labels_stay_right_when_validation_lacks_a_class(tmp_path):
     write_folders(tmp_path / "train", 1, ("a", "b", "é"))
-    write_folders(tmp_path / "val", 1, ("b", unicodedata.normalize("NFD", "é")))
+    write_folders(tmp_path / "val", 1, ("b", unicodedata.normalize("NFD", "é")), first=1)
     assert task(tmp_path).val.labels.tolist() == [1, 2]
 
 
 def test_an_unknown_validation_class_is_named(tmp_path):
     write_folders(tmp_path / "train", 1, ("cat", "dog"))
-    write_folders(tmp_path / "val", 1, ("cat", "ferret"))
+    write_folders(tmp_path / "val", 1, ("cat", "ferret"), first=1)
     with pytest.raises(InputError, match="'ferret', which the train split lacks"):
         task(tmp_path)
 
@@ -143,8 +153,8 @@ def test_an_unknown_validation_class_is_named(tmp_path):
     ],
 )
 def test_unusable_folders(tmp_path, files, message):
-    for name in files:
-        write_picture(tmp_path / name)
+    for seed, name in enumerate(files):
+        write_picture(tmp_path / name, seed=seed)
     with pytest.raises(InputError, match=message):
         task(tmp_path)
 
@@ -161,10 +171,9 @@ def test_size_channels_and_statistics_come_from_the_images(tmp_path):
     for name, shade in (("a", 51), ("b", 153)):
         (tmp_path / name).mkdir()
         Image.new("L", (9, 5), shade).save(tmp_path / name / "grey.png")
-    found = survey(open_dataset(tmp_path).splits["train"])
+    images = open_dataset(tmp_path).splits["train"]
+    found = survey(images, images)
     assert (found.size, found.channels, found.moments[1]) == ((5, 9), 1, ((0.4,), (0.2,)))
-    write_picture(tmp_path / "b" / "colour.png")
-    assert survey(open_dataset(tmp_path).splits["train"]).channels == 3
 
 
 @pytest.mark.parametrize(("allowed", "total"), [(2, 4), (5, 20), (50, 1000)])

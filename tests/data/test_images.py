@@ -1,10 +1,13 @@
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile, features
+from PIL import Image, ImageCms, ImageFile, features
 from samples import picture
 
 from graphattn.vision.data.collection import ArrayImages, FileImages, pack_paths
@@ -45,10 +48,78 @@ def test_a_rotated_photo_is_upright_in_training_and_prediction(tmp_path, suffix)
     assert trained_on[0, 0, :, 3:].max() < 0.1
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif"])
-def test_16_bit_grey_is_scaled(tmp_path, suffix):
-    Image.fromarray(np.array([[0, 257, 32896, 65535]], np.uint16)).save(tmp_path / f"a.{suffix}")
-    assert np.asarray(read_image(tmp_path / f"a.{suffix}")).tolist() == [[0, 1, 128, 255]]
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_16_bit_grey_is_read_in_full(tmp_path, suffix):
+    values = np.array([[0, 1, 32896, 65535]], np.uint16)
+    Image.fromarray(values).save(path := tmp_path / f"a.{suffix}")
+    inputs = Preprocessing((1, 4), (0.0,), (1.0,)).read(path)
+    assert (inputs * 65535).round().flatten().tolist() == values[0].tolist()
+
+
+def tiff(path, values, photometric, compressed=False):
+    """16 bits, in one strip."""
+    height, width, bands = values.shape
+    strip = values.astype("<u2").tobytes()
+    strip = zlib.compress(strip) if compressed else strip
+    tags = {256: width, 257: height, 258: 16, 259: 8 if compressed else 1, 262: photometric}
+    tags |= {273: 8 + 2 + 9 * 12 + 4, 277: bands, 278: height, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    path.write_bytes(b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + strip)
+    return path
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_tiff_may_have_white_as_zero_or_16_bit_colour(tmp_path, compressed):
+    values = np.random.default_rng(0).integers(4096, size=(5, 9, 3))
+    grey = values[..., :1]
+    assert np.array_equal(read_image(tiff(tmp_path / "a.tif", grey, 0, compressed)), 65535 - grey)
+    assert np.array_equal(read_image(tiff(tmp_path / "b.tif", values, 2, compressed)), values)
+
+
+@pytest.mark.parametrize(
+    ("colour_type", "colour"), [(2, [4095, 7, 300]), (4, [900]), (6, [4095, 7, 300])]
+)
+def test_12_bits_in_a_16_bit_png_are_read_in_full(tmp_path, colour_type, colour):
+    values = [*colour, *colour] if colour_type == 2 else [*colour, 65535, *colour, 0]
+    path = png(tmp_path / "a.png", 2, 1, 16, colour_type, struct.pack(f">{len(values)}H", *values))
+    assert read_image(path).tolist() == [
+        [colour, colour if colour_type == 2 else [65535] * len(colour)]
+    ]
+
+
+def swapped_profile():
+    """sRGB with the primaries of red and green exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"____").replace(b"gXYZ", b"rXYZ").replace(b"____", b"gXYZ")
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("RGB", "jpg"), ("RGBA", "png"), ("P", "png"), ("RGB", "tif")]
+)
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [(swapped_profile(), (51, 204, 0)), (b"damaged", (204, 51, 0))],
+    ids=["swapped", "damaged"],
+)
+def test_a_colour_profile_is_applied(tmp_path, mode, suffix, profile, expected):
+    Image.new("RGB", (8, 8), (204, 51, 0)).convert(mode).save(
+        path := tmp_path / f"a.{suffix}", icc_profile=profile
+    )
+    assert read_image(path).getpixel((3, 3)) == pytest.approx(expected, abs=3)
+
+
+def test_a_phones_heic_is_read_upright():
+    image = read_image(Path(__file__).parents[1] / "fixtures" / "rotated.heic")
+    assert image.size == (32, 64)
+    assert image.getpixel((16, 8)) == pytest.approx((200, 40, 40), abs=5)
+
+
+def test_reading_in_threads_leaves_the_warnings_alone(tmp_path):
+    Image.fromarray(picture(0, size=(200, 200))).save(tmp_path / "a.png")
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(read_image, [tmp_path / "a.png"] * 100))
+    assert warnings.filters == before
 
 
 @pytest.mark.parametrize(
@@ -93,9 +164,12 @@ def test_alpha_is_laid_on_white(tmp_path):
 )
 def test_a_transparent_colour_never_shows(tmp_path, depth, colour_type, row, transparent):
     path = png(tmp_path / "a.png", 2, 1, depth, colour_type, row, transparent)
-    assert np.asarray(read_image(path).convert("L")).tolist() == [[255, 0]]
+    assert Preprocessing((1, 2), (0.0,), (1.0,)).read(path).flatten().tolist() == pytest.approx(
+        [1, 0]
+    )
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [11_000, 60_000])
 def test_a_huge_image_is_refused_before_decoding(tmp_path, monkeypatch, side):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))

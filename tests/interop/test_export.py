@@ -12,7 +12,7 @@ from graphattn.errors import InputError
 from graphattn.patterns import Pattern
 from graphattn.vision.export import export
 from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.classifier import ImageClassifier
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="export needs torch 2.7")
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import graphattn as ga
 from graphattn.patterns import cross
 from graphattn.vision.models import PRESETS
+from graphattn.vision.models.classifier import is_stock
 from graphattn.vision.models.size import count_macs, count_parameters
 
 NANOS = ["gha_nano", "pat_nano"]
@@ -17,8 +18,8 @@ NANOS = ["gha_nano", "pat_nano"]
     [
         ("gha_s_7_3", 3.06, 0.71),
         ("GHA-B-7/3", 9.3, 2.48),
-        ("gha_s_14_7", 8.5, 2.01),
-        ("gha_b_14_7", 28.3, 6.33),
+        ("gha_s_14_7", 8.5, None),
+        pytest.param("gha_b_14_7", 28.3, 6.33, marks=pytest.mark.slow),
         ("pat-s", 50.7, None),
         ("pat_b", 86.6, None),
     ],
@@ -40,7 +41,9 @@ def assert_learns(model, images):
             assert parameter.grad.any(), name
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize(
+    "name", [n if n in NANOS else pytest.param(n, marks=pytest.mark.slow) for n in PRESETS]
+)
 def test_every_parameter_gets_a_gradient(name):
     size = (64, 96) if PRESETS[name].img_size[0] > 32 else (16, 24)
     model = ga.create_model(name, img_size=size).eval()
@@ -58,17 +61,20 @@ def test_every_parameter_gets_a_gradient(name):
         ("gha_nano", {"graph": "full", "op": "dot"}),
         ("gha_nano", {"graph": ga.KNN(4), "drop_path": 0.1, "attention_dropout": 0.1}),
         ("gha_nano", {"pattern": cross()}),
+        ("gha_nano", {"graph": [["routed", "cross"]], "op": "dot"}),
         ("pat_nano", {"pattern": ["window(4)", cross()], "bias": "relative", "full_bias": "none"}),
         ("pat_nano", {"graph": ga.TopK(4, within="octagon"), "op": "gat"}),
     ],
     ids=str,
 )
 def test_options_learn_and_are_stored_as_data(name, options):
-    model, images = ga.create_model(name, img_size=20, **options), torch.randn(4, 3, 20, 20)
+    model = ga.create_model(name, img_size=20, backend="torch", **options)
+    images = torch.randn(4, 3, 20, 20)
     assert_learns(model, images)
-    again = ga.create_model(**json.loads(json.dumps(model.spec())))
+    again = ga.create_model(**json.loads(json.dumps(model.spec())), backend="torch")
     again.load_state_dict(model.state_dict())
     assert again.spec() == model.spec()
+    assert is_stock(model, again)
     assert torch.equal(again.eval()(images), model.eval()(images))
 
 
@@ -108,6 +114,7 @@ def test_gradient_checkpointing_changes_nothing(name):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NANOS)
 def test_a_whole_model_compiles_without_a_graph_break(name):
     if not hasattr(torch.library, "custom_op"):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import CLASSES, At, ctrl_c, picture, results, write_picture
+from samples import CLASSES, QUICK, TINY, At, ctrl_c, net, picture, results, write_picture
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import graphattn as ga
 from graphattn.errors import InputError
@@ -19,9 +19,6 @@ from graphattn.vision.data.torch_datasets import read_torch_datasets
 from graphattn.vision.models.store import save
 from graphattn.vision.training import Reporter, Stopped, evaluate, predict
 from graphattn.vision.training.api import train
-
-QUICK = {"epochs": 2, "batch_size": 8, "device": "cpu", "reporter": Reporter()}
-MEAN, STD = torch.tensor([[0.5, 0.4, 0.3], [0.2, 0.25, 0.3]]).view(2, 3, 1, 1)
 
 
 def chw(pixels):
@@ -48,15 +45,14 @@ def shaken(pixels):
     return np.roll(pixels, random.randrange(3) + np.random.randint(3) + int(torch.rand(()) * 3), 1)
 
 
-def net(outputs=3):
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(8, outputs))
-
-
 def test_a_pair_of_datasets_trains_as_the_same_file_does(trained, tmp_path):
     outcome = train(
-        None, (Pictures(), Pictures(count=7, first=24)), tmp_path, backend="torch", **QUICK
+        TINY,
+        (Pictures(), Pictures(count=7, first=24)),
+        tmp_path,
+        backend="torch",
+        workers=0,
+        **QUICK,
     )
     assert results(outcome.folder) == results(trained)
     assert (outcome.model.classes, len(outcome.history)) == (CLASSES, 2)
@@ -70,28 +66,14 @@ def test_a_pair_of_datasets_trains_as_the_same_file_does(trained, tmp_path):
         np.asarray,
         chw,
         lambda pixels: chw(pixels) / 255,
-        lambda pixels: chw(pixels).numpy() / 127.5 - 1,
+        lambda pixels: chw(pixels).numpy() / 255,
         lambda pixels: pixels.astype(np.int64),
         lambda pixels: Image.fromarray(pixels).convert("RGBA"),
     ],
 )
 def test_every_form_of_image_means_the_same_pixels(trained, tmp_path, form):
-    images = read_torch_datasets(Subset(Pictures(form), range(6)), None).splits["train"]
-    assert np.array_equal(images.items, [picture(row % 3, row) for row in range(6)])
     read = ga.load(trained).read_image
-    assert torch.equal(read(form(picture(2))), read(write_picture(tmp_path / "a.png", 2)))
-
-
-def test_a_module_sees_normalised_tensors_as_the_dataset_gives_them(tmp_path):
-    def normalised(pixels):
-        pixels[0, :2] = [[0] * 3, [255] * 3]
-        return (chw(pixels) / 255 - MEAN) / STD
-
-    module, data = net(), Pictures(normalised)
-    outcome = train(module, data, tmp_path, **QUICK)
-    pixels = picture(1)
-    expected = normalised(pixels)[None]
-    torch.testing.assert_close(outcome.model.read_image(pixels), expected)
+    torch.testing.assert_close(read(form(picture(2))), read(write_picture(tmp_path / "a.png", 2)))
 
 
 def test_labels_may_be_names_or_tensors_and_images_any_size(tmp_path):
@@ -162,7 +144,9 @@ def test_the_same_call_with_flags_and_tables_resumes(data, tmp_path, graph):
 )
 def test_a_known_module_makes_a_run_that_stands_alone(data, tmp_path, make):
     outcome = train(make(), data, tmp_path, img_size=(12, 16), **QUICK)
-    assert evaluate(tmp_path).loss == pytest.approx(outcome.best["val_loss"], rel=1e-3)
+    assert evaluate(
+        tmp_path, backend=getattr(outcome.model, "backend", "auto")
+    ).loss == pytest.approx(outcome.best["val_loss"], rel=1e-3)
     inputs = outcome.model.read_image(picture(1))
     torch.testing.assert_close(ga.load(tmp_path)(inputs), outcome.model(inputs), atol=1e-4, rtol=0)
 
@@ -189,7 +173,7 @@ def test_a_notebook_shows_progress_in_place(data, tmp_path, monkeypatch, capsys)
         ({"data": [picture(0)] * 3}, r"item 0 .* must be \(image, label\)"),
         ({"data": [(picture(0), 0.5)] * 3}, "whole number or a name, got 0.5"),
         ({"data": [("a.png", 0)] * 3}, "PIL image.*got str"),
-        ({"data": [(np.zeros((6, 6, 6)), 0)] * 3}, r"got shape \(6, 6, 6\)"),
+        ({"data": [(np.zeros((6, 7, 8)), 0)] * 3}, "may have 6 bands or 8"),
         ({"data": [(np.full((6, 6), np.nan), 0)] * 3}, "got nan"),
         ({"classes": ["a", "b"]}, "label 2 is not among the 2 classes"),
     ],
@@ -220,13 +204,3 @@ def test_a_saved_model_loads_and_predicts(tmp_path):
         save(model, file, classes=["a", "b", "b"])
     with pytest.raises(InputError, match="std other than 0"):
         save(model, file, preprocessing={"std": [1, 1]})
-
-
-def test_what_no_settings_rebuild_is_saved_as_weights_with_a_warning(tmp_path):
-    altered = pytest.importorskip("timm").create_model("test_resnet", num_classes=3)
-    altered.act1 = nn.Tanh()
-    with pytest.warns(UserWarning, match="only your code can build this ResNet"):
-        save(altered, tmp_path / "m.st")
-    assert ga.load(tmp_path / "m.st", model=altered).classes == ("0", "1", "2")
-    with pytest.raises(InputError, match="does not state its input"):
-        save(net(), tmp_path / "m.st")

@@ -13,6 +13,8 @@ from samples import results, small_config, write_npz
 from graphattn.vision.models.store import load
 from graphattn.vision.training import train
 
+pytestmark = pytest.mark.slow
+
 # Only the second process is signalled. All must stop at the same step, and go on from it.
 STOP_AND_RESUME = """
 import signal, sys
@@ -66,7 +68,7 @@ def torchrun(folder, *args, processes=2):
 def test_two_processes_train_as_one_does(data, tmp_path, model):
     alone = train(small_config(data, model=model, accumulate=2, threads=1), tmp_path / "alone")
     flags = ["--config", "alone/config.toml", "--set", "accumulate=1", "--output", "pair"]
-    assert torchrun(tmp_path, "-m", "graphattn", "train", *flags).count("Best top-1") == 1
+    assert torchrun(tmp_path, "-m", "graphattn", "train", *flags).count("Top-1") == 1
 
     lines = map(json.loads, (tmp_path / "pair" / "metrics.jsonl").read_text().splitlines())
     for line, expected in zip(lines, alone.history, strict=True):

@@ -48,17 +48,17 @@ def test_only_hidden_matrices_are_orthogonalised():
         nn.Linear(8, 1),
         nn.Linear(8, 4),
     )
-    names = [name for name, p in model.named_parameters() if p in hidden_matrices(model)]
+    names = [name for name, p in model.named_parameters() if p in hidden_matrices(model, model[-1])]
     assert names == ["0.weight", "2.in_proj_weight", "2.out_proj.weight"]
 
 
 def test_every_parameter_has_one_optimiser():
     model = ga.create_model("gha_nano")
-    groups = make_optimizer(model, Config()).param_groups
+    groups = make_optimizer(model, model.head, Config()).param_groups
     assert sorted(id(p) for g in groups for p in g["params"]) == sorted(map(id, model.parameters()))
     apart = [*map(model.get_parameter, model.no_weight_decay()), model.head.weight]
     assert set(apart).isdisjoint(groups[-1]["params"])
-    assert type(make_optimizer(nn.Linear(4, 4), Config())) is torch.optim.AdamW
+    assert type(make_optimizer(model.head, model.head, Config())) is torch.optim.AdamW
 
 
 def test_warm_up_then_a_straight_line():
@@ -69,10 +69,10 @@ def test_warm_up_then_a_straight_line():
 
 def test_a_run_from_before_a_setting_goes_without_it(trained):
     stored = tomllib.loads((trained / "config.toml").read_text())
-    new = ("optimizer", "schedule", "seeding")
-    assert [stored.pop(name) for name in new] == ["muon", "linear", 2]
+    new = ("optimizer", "schedule")
+    assert [stored.pop(name) for name in new] == ["muon", "linear"]
     earlier = Config.from_dict(stored)
-    assert [getattr(earlier, name) for name in new] == ["adamw", "cosine", 1]
+    assert [getattr(earlier, name) for name in new] == ["adamw", "cosine"]
     assert earlier.with_defaults(pretrained=False) == earlier
     assert Config.from_dict(stored | {"optimizer": "muon"}).optimizer == "muon"
     assert Config.from_dict({"lr": 0.1, "epochs": 3}).optimizer == "muon"

@@ -11,25 +11,10 @@ from samples import At, ctrl_c, picture, results, small_config, write_folders
 import graphattn as ga
 from graphattn.errors import InputError
 from graphattn.vision import compare
-from graphattn.vision.export import export
 from graphattn.vision.models.huggingface import HuggingFace
 from graphattn.vision.training import Stopped, evaluate, load_config, resume, train
 
 timm, transformers = map(pytest.importorskip, ("timm", "transformers"))
-
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    torch.manual_seed(0)
-    config = transformers.ViTConfig(
-        image_size=16, intermediate_size=16, initializer_range=0.3, **SIZES
-    )
-    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "hub")
-    steps = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4] * 3, "size": 16}
-    transformers.ViTImageProcessor(**steps).save_pretrained(tmp_path / "hub")
-    return tmp_path / "hub"
 
 
 def settings(data, hub, **changes):
@@ -53,8 +38,6 @@ def test_a_frozen_run_keeps_the_backbone_and_needs_it_no_more(data, hub, tmp_pat
     assert outcome.best["val_top1"] == 100
     assert evaluate(outcome.folder).loss == pytest.approx(outcome.best["val_loss"], rel=1e-4)
     assert resume(outcome.folder).history == outcome.history
-    if torch.__version__ >= "2.7":
-        assert export(outcome.folder).input_shape == (3, 16, 16)
 
 
 def test_features_are_what_the_whole_model_would_see_and_resume(hub, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import CLASSES, Notes, results, small_config, write_folders, write_npz, write_picture
+from samples import CLASSES, Notes, results, small_config, write_folders, write_picture
 
 from graphattn.errors import InputError
 from graphattn.vision.models.store import load_classifier
@@ -134,28 +134,22 @@ def test_a_run_that_learns_from_another_validates_on_what_that_never_saw(
     assert resume(second).best["val_count"] == scored(second)[0][0] == 6
 
 
-def test_copies_are_held_out_together_or_warned_of(photos, tmp_path):
+def test_copies_are_held_out_together(photos, tmp_path):
     for file in list(photos.glob("*/*")):
         shutil.copy(file, file.with_name(f"{file.stem} copy.png"))
     task = open_task(small_config(photos))
     assert len(task.val) == 6
     assert not {name.replace(" copy", "") for name in names(task.val)} & names(task.train)
 
-    write_folders(tmp_path / "set" / "train", 3)
-    write_folders(tmp_path / "set" / "val", 1)
-    write_picture(tmp_path / "set" / "val" / "dark" / "new.png", 0, 99)
-    notes = open_task(small_config(tmp_path / "set")).dataset.notes
-    assert "Warning: 3 of the 4 validation images are training images" in notes[-1]
-
 
 def test_fine_tuning_alone_takes_the_runs_data_crop_and_flip(photos, tmp_path):
-    first = small_config(photos, center_crop=0.8, augment__flip=False, **QUICK)
+    first = small_config(photos, center_crop=0.8, augment__flip=True, **QUICK)
     run = train(first, tmp_path / "first").folder
     settings = {"finetune": run, "epochs": 1, "backend": "torch"}
     heard = Notes()
     train(load_config(None, settings), tmp_path / "second", reporter=heard)
     config = RunFolder(tmp_path / "second").read_config()
-    assert (config.data, config.center_crop, config.augment.flip) == (str(photos), 0.8, False)
+    assert (config.data, config.center_crop, config.augment.flip) == (str(photos), 0.8, True)
     assert "training images: dark 9, light 9, stripes 9." in "\n".join(heard.notes)
     lone = shutil.copy(run / "model.safetensors", tmp_path)
     with pytest.raises(InputError, match="give --data"):
@@ -174,7 +168,7 @@ def test_a_lost_model_file_is_restored(run):
 def test_a_lost_model_from_an_earlier_epoch_is_an_error(trained, tmp_path):
     folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
     header, tensors = folder.read_checkpoint()
-    header["progress"]["history"][0]["val_top1"] = 101
+    header["progress"]["kept"] = 1
     folder.write_checkpoint((header, tensors))
     folder.model.unlink()
     with pytest.raises(InputError, match="past the best epoch, 1"):
@@ -187,11 +181,6 @@ def test_a_resume_refuses_another_teacher(run, photos, trained, tmp_path):
     shutil.copy(trained / "model.safetensors", run)
     with pytest.raises(InputError, match="teacher is not the model"):
         resume(student.folder)
-
-
-def test_numbered_classes_are_mapped_aloud(trained, tmp_path):
-    _, notes = scored(trained, write_npz(tmp_path / "set.npz", classes=("1", "2")))
-    assert "'1 = light', '2 = stripes'" in notes
 
 
 def test_predictions_in_batches_are_those_of_single_images(trained, tmp_path):

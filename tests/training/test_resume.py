@@ -52,6 +52,7 @@ def halfway(data, tmp_path):
     return tmp_path / "halfway"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no process groups to signal")
 @pytest.mark.parametrize(
     ("model", "name", "workers"),
@@ -81,7 +82,7 @@ def test_a_killed_process_resumes_to_the_same_bytes(tmp_path, model, name, worke
 
 def test_a_crash_at_any_write_resumes_to_the_same_bytes(tmp_path, monkeypatch):
     """The folder changes only when a file is renamed, so these are all its possible states."""
-    data, run, crashes = write_npz(tmp_path / "set.npz", train=12), tmp_path / "run", []
+    data, run, crashes = write_npz(tmp_path / "set.npz", train=9), tmp_path / "run", []
     rename = Path.replace
 
     def copy_then_rename(partial, path):
@@ -177,7 +178,7 @@ def test_a_resume_refuses_other_settings(halfway):
     with pytest.raises(InputError, match="epochs cannot change from 2 to 5"):
         resume(halfway, {"epochs": 5})
     file = halfway / "config.toml"
-    file.write_text(file.read_text().replace("flip = true", "flip = false"))
+    file.write_text(file.read_text().replace("flip = false", "flip = true"))
     with pytest.raises(InputError, match=r"augment\.flip cannot change"):
         resume(halfway)
 

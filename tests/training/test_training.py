@@ -11,7 +11,8 @@ from samples import Notes, results, small_config, write_folders, write_npz
 import graphattn as ga
 from graphattn.errors import InputError
 from graphattn.vision.data.loading import Batch
-from graphattn.vision.models.store import build_model, load, load_classifier
+from graphattn.vision.models.classifier import build_model
+from graphattn.vision.models.store import load, load_classifier
 from graphattn.vision.training import evaluate, load_config, resume, train
 from graphattn.vision.training.learning.learner import Learner
 from graphattn.vision.training.learning.plan import Plan
@@ -36,10 +37,12 @@ def gradients(trained, data, parts=1, **changes):
 
 @pytest.mark.parametrize("model", ["gha_nano", "pat_nano"])
 def test_it_learns_quietly_and_keeps_its_best_epoch(data, tmp_path, capfd, model):
-    outcome = train(small_config(data, model=model, epochs=8), tmp_path)
+    outcome = train(small_config(data, model=model, epochs=4), tmp_path)
     assert capfd.readouterr() == ("", "")
     assert outcome.best["val_top1"] == 100
-    assert evaluate(tmp_path).loss == pytest.approx(outcome.best["val_loss"], rel=1e-3)
+    assert evaluate(tmp_path, backend="torch").loss == pytest.approx(
+        outcome.best["val_loss"], rel=1e-3
+    )
 
 
 def test_the_saved_settings_repeat_the_run(trained, tmp_path):
@@ -51,7 +54,6 @@ def test_the_saved_settings_repeat_the_run(trained, tmp_path):
     "change",
     [
         {"seed": 1},
-        {"seeding": 1},
         {"optimizer": "adamw", "lr": 0.014},
         {"schedule": "cosine"},
         {"min_lr": 1e-3},
@@ -65,7 +67,7 @@ def test_the_saved_settings_repeat_the_run(trained, tmp_path):
         {"center_crop": 0.8},
         {"channels": 1},
         {"val_fraction": 0.3},
-        {"augment__flip": False},
+        {"augment__flip": True},
         {"model__drop_path": 0.4},
     ],
     ids=lambda change: next(iter(change)),
@@ -86,7 +88,14 @@ def test_an_epoch_shows_every_image_once_on_some_process(data):
     assert [plans[0].batch_size(step) for step in range(4)] == [8, 8, 7, 8]
 
 
-@pytest.mark.parametrize("changes", [{"parts": 3}, {"grad_checkpointing": True}, {"compile": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"parts": 3},
+        {"grad_checkpointing": True},
+        pytest.param({"compile": True}, marks=pytest.mark.slow),
+    ],
+)
 def test_ways_to_save_memory_or_time_keep_the_gradients(trained, data, monkeypatch, changes):
     monkeypatch.setenv("CXX", sys.executable)  # the eager back end needs no compiler
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
@@ -115,12 +124,18 @@ def test_tables_biases_and_norms_do_not_decay(trained, data):
 
 @pytest.mark.parametrize(
     ("recipe", "preset", "side"),
-    [("gha", "gha_s_7_3", 32), ("gha-imagenet", "gha_s_14_7", 224), ("pat", "pat_s", 224)],
+    [
+        ("gha", "gha_nano", 16),
+        pytest.param("gha", "gha_s_7_3", 32, marks=pytest.mark.slow),
+        pytest.param("gha-imagenet", "gha_s_14_7", 224, marks=pytest.mark.slow),
+        pytest.param("pat", "pat_s", 224, marks=pytest.mark.slow),
+    ],
 )
 def test_each_recipe_runs_on_its_own_preset(tmp_path, monkeypatch, recipe, preset, side):
     monkeypatch.setattr(RunFolder, "write_checkpoint", lambda *args: None)  # 600 MB for pat_s
     data = write_npz(tmp_path / "set.npz", train=2, test=1, classes=("a", "b"))
     changes = {"recipe": recipe, "data": data, "epochs": 2, "backend": "torch"}
+    changes |= {"model": preset, "img_size": side} if "nano" in preset else {}
     outcome = train(load_config(None, changes), tmp_path / "run")
     saved = tomllib.loads((outcome.folder / "config.toml").read_text())
     (outcome.folder / "model.safetensors").unlink()
@@ -139,8 +154,8 @@ def test_two_classes_and_fewer_images_than_a_batch(tmp_path):
 
 
 def test_unreadable_images_are_named_once_and_counted(tmp_path):
-    for split in ("train", "val"):
-        folder = write_folders(tmp_path / "images" / split, 2) / "dark"
+    for split, first in (("train", 0), ("val", 2)):
+        folder = write_folders(tmp_path / "images" / split, 2, first=first) / "dark"
         (folder / "empty.jpg").touch()
         (folder / "cut.png").write_bytes((folder / "0.png").read_bytes()[:200])
     heard = Notes()

@@ -39,7 +39,7 @@ def test_fine_tuning_with_new_classes_and_another_size(trained, tmp_path):
     ("change", "message"),
     [
         ({"model": "pat_nano"}, "model.name = 'pat_nano' contradicts finetune"),
-        ({"channels": 1}, "channels = 1 contradicts finetune"),
+        ({"channels": 1}, "channels = 1 contradicts the model"),
         ({"model__op": "gin"}, "cannot fine-tune .* with op"),
     ],
 )

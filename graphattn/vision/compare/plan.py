@@ -9,8 +9,8 @@ import torch
 from graphattn.errors import InputError
 from graphattn.vision.compare.comparison import Comparison
 from graphattn.vision.data import Dataset, open_dataset
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.models.size import count_macs, count_parameters
-from graphattn.vision.models.store import ImageClassifier
 from graphattn.vision.training.preparation.resolve import resolve
 from graphattn.vision.training.preparation.task import ancestors, open_task, reopen_task
 from graphattn.vision.training.settings.config import MACHINE_SETTINGS, Config
@@ -96,7 +96,7 @@ def make_plan(comparison: Comparison) -> Plan:
         parameters = count_parameters(classifier.model)
         entries.append(Entry(variant.name, against, config.to_dict(), parameters, macs))
     split = f"{len(task.val):,} {task.split} images"
-    checksum, contents = checksums(comparison.shared, dataset)
+    checksum, contents = checksums(comparison.shared, dataset.in_bytes())
     return Plan(tuple(entries), comparison.seeds, checksum, split, contents)
 
 
@@ -108,13 +108,12 @@ def checksums(config: Config, dataset: Dataset) -> tuple[int, dict[str, int]]:
     for role, run in ancestors(config).items():
         if (checksum := model_checksum(run)) is not None:  # finished runs no longer need it
             contents[role] = checksum
-    return task.checksum(), contents
+    return task.checksum, contents
 
 
 def _try_out(classifier: ImageClassifier) -> int | None:
     """The multiply-adds, unless a user's builder needs real values to run."""
-    view = classifier.preprocessing
     try:
-        return count_macs(classifier.model, (view.channels, *view.size))
+        return count_macs(classifier.model, classifier.image_shape)
     except (RuntimeError, NotImplementedError):
         return None

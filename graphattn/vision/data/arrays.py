@@ -24,7 +24,7 @@ from graphattn.vision.data.dataset import (
     words_in,
 )
 from graphattn.vision.data.labels import tidy_labels
-from graphattn.vision.images.scale import Scale, Scales, announce, find_scale, to_bytes
+from graphattn.vision.images.memory import bands_come_first, finite
 
 Array = NDArray[Any]
 
@@ -32,7 +32,7 @@ _IDX_NAME = re.compile(r"(?:.*[-_])?(train|t10k|test)-(images|labels)[-.]idx[13]
 _NPZ_KEYS = {"x": "images", "images": "images", "y": "labels", "labels": "labels"}
 
 
-def read_npz(path: Path, scales: Scales | None = None) -> Dataset:
+def read_npz(path: Path) -> Dataset:
     """Read `x_train`, `y_train` and so on, or `train_images`, or just `x` and `y`."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is damaged or is not an .npz file")
@@ -46,7 +46,7 @@ def read_npz(path: Path, scales: Scales | None = None) -> Dataset:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}. It must hold plain arrays") from None
-    dataset = from_arrays(str(path.resolve()), parts, names, scales)
+    dataset = from_arrays(str(path.resolve()), parts, names)
     used = {"classes", *(key for roles in chosen.values() for key in roles.values())}
     unused = [key for key in keys if key not in used]
     return dataset.noting(f"Not using {listed(unused)} in {path}.") if unused else dataset
@@ -109,10 +109,7 @@ def _idx_array(path: Path) -> Array:
 
 
 def from_arrays(
-    source: str,
-    parts: Mapping[str, Mapping[str, Array]],
-    names: Sequence[str] | None,
-    scales: Scales | None = None,
+    source: str, parts: Mapping[str, Mapping[str, Array]], names: Sequence[str] | None
 ) -> Dataset:
     """A data set from each split's `images` and `labels`."""
     pixels, given = {}, {}
@@ -137,12 +134,11 @@ def from_arrays(
     if names is not None:
         numbers = all(parts[split]["labels"].dtype.kind not in "SU" for split in pixels)
         classes = _named(source, classes, [class_name(name) for name in names], numbers, notes)
-    found = _as_bytes(source, pixels, scales or Scales(), notes)
     splits: dict[str, Images] = {}
     for split, images in pixels.items():
         rows = slice(None) if all(given[split]) else np.array(given[split]) != ""
         splits[split] = ArrayImages(images[rows], labels[split])
-    return Dataset(source, classes, splits, notes=tuple(notes), scales=found)
+    return Dataset(source, classes, splits, notes=tuple(notes))
 
 
 def _named(
@@ -165,51 +161,19 @@ def _named(
 
 
 def _channels_last(images: Array, where: str) -> Array:
-    shape = images.shape
-    if images.ndim == 3:
-        images = images[..., None]
-    elif images.ndim == 4 and shape[3] not in (1, 3) and shape[1] in (1, 3):
-        images = np.moveaxis(images, 1, 3)
-    if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
+    if images.ndim not in (3, 4) or not images.size:
         raise InputError(
-            f"the images in {where} must be (count, height, width), with 1 or 3 channels "
-            f"last or second if at all, got shape {shape}"
+            f"the images in {where} must be (count, height, width), with their bands last or "
+            f"second if they have several, got shape {images.shape}"
         )
     if images.dtype.kind not in "buif":
         raise InputError(f"the images in {where} must be numbers, got {images.dtype}")
-    return images
-
-
-def _as_bytes(source: str, pixels: dict[str, Array], known: Scales, notes: list[str]) -> Scales:
-    """Replace each split's pixels with bytes, on a scale that they share."""
-    ranges = {
-        split: (float(images.min()), float(images.max()))
-        for split, images in pixels.items()
-        if images.dtype != np.uint8
-    }
-    # Beside splits that reach 255, fractions up to 1 have been divided by it.
-    divided = [
-        split
-        for split in ranges
-        if Scale(-1, 1).holds(*ranges[split]) and (pixels[split][:100] % 1).any()
-    ]
-    apart = any(high > 127 for _, high in ranges.values())
-    groups = (
-        [divided, [split for split in ranges if split not in divided]] if apart else [[*ranges]]
-    )
-    found = Scales()
-    for group in filter(None, groups):
-        bounds = np.array([ranges[split] for split in group])
-        low, high = bounds.min(), bounds.max()
-        kind = np.result_type(*(pixels[split].dtype for split in group)).kind
-        scale = find_scale(low, high, kind, f"the pixels in {source}")
-        if kind != "f" and scale.white > 255 and known.integer and high <= known.integer.white:
-            scale = known.integer  # one file may not show the depth that the model learnt at
-        found = found._replace(**{"floating" if kind == "f" else "integer": scale})
-        notes.append(announce(f"The pixels of {' and '.join(group)}", low, high, scale))
-        pixels |= {split: to_bytes(pixels[split], scale) for split in group}
-    pixels |= {split: np.ascontiguousarray(images) for split, images in pixels.items()}
-    return found
+    if images.ndim == 3:
+        images = images[..., None]
+    elif bands_come_first(images.shape[1:]):
+        images = np.moveaxis(images, 1, 3)
+    images = finite(images, f"the images in {where}")
+    return np.ascontiguousarray(images) if images.dtype == np.uint8 else images
 
 
 def _as_labels(labels: Array, where: str) -> list[str]:

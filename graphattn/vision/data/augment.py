@@ -1,14 +1,17 @@
 """Augmentation: its settings, and the steps for one image and for a batch."""
 
-from collections.abc import Callable
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from torch import Tensor
 
+from graphattn.vision.images.memory import as_picture
 from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.reading import Decoded
 
 
 class Settings(BaseModel):
@@ -27,10 +30,10 @@ class Settings(BaseModel):
 
 
 class Augment(Settings):
-    """The `[augment]` table. `shift` and `flip` are chosen from the data if left out."""
+    """The `[augment]` table. Left out, `shift` follows the size, and `flip` a named data set."""
 
     shift: Annotated[int, Field(ge=0)] | None = None
-    flip: bool | None = None
+    flip: bool | Literal["colour"] | None = None
     random_crop: bool = False
     auto_augment: Literal["none", "cifar10", "imagenet", "svhn"] = "none"
     rand_augment: Annotated[int, Field(ge=0, le=30)] = 0
@@ -55,32 +58,30 @@ class Augmenter:
 
     def __init__(self, settings: Augment, preprocessing: Preprocessing, classes: int) -> None:
         self.settings, self.preprocessing = settings, preprocessing
-        self.fill = [round(255 * mean) for mean in preprocessing.mean]
         self.classes = classes
 
-    def per_image(self, fitted: bool) -> bool:
-        """Whether `image` has work to do, on images that are `fitted` to the model or not."""
-        return self.settings.random_crop and not fitted
-
-    def image(self, image: Image.Image) -> Image.Image:
-        """A decoded image, augmented and at the model's size."""
-        image = image.convert(self.preprocessing.mode)
-        if not self.settings.random_crop:
-            return self.preprocessing.fit(image)
+    def crop(self, image: Decoded) -> NDArray[Any]:
+        """A random box of an interpreted image, as `Preprocessing.fit` would give it."""
         from torchvision.transforms import v2  # slow to import
 
-        crop = v2.RandomResizedCrop(self.preprocessing.size, interpolation=Image.Resampling.BICUBIC)
-        image = crop(image)
-        return image
+        view = self.preprocessing
+        crop = v2.RandomResizedCrop(view.size, interpolation=Image.Resampling.BICUBIC)
+        if not isinstance(image, Image.Image):
+            if image.dtype != np.uint8 or not view.mode:
+                return np.asarray(crop(torch.tensor(image).permute(2, 0, 1)).permute(1, 2, 0))
+            image = as_picture(image)
+        return np.atleast_3d(np.asarray(crop(image.convert(view.mode))))
 
     def batch(self, pixels: Tensor, labels: Tensor, fitted: bool) -> tuple[Tensor, Tensor]:
-        """Inputs and targets from `(batch, height, width, channels)` bytes and their labels."""
+        """Inputs and targets from `(batch, height, width, channels)` images and their labels."""
         settings = self.settings
         pixels = self._distort(pixels, settings.random_crop and fitted)
         pixels = shift_and_flip(pixels, settings.shift or 0, bool(settings.flip))
         inputs = self.preprocessing.normalize(pixels)
         if settings.erasing:
-            inputs = self._erase(inputs)
+            from graphattn.vision.data import policies
+
+            inputs = policies.erase(inputs, settings.erasing)
         if not (settings.mixup or settings.cutmix):
             return inputs, labels
         from torchvision.transforms import v2
@@ -97,6 +98,15 @@ class Augmenter:
 
         planes = pixels.permute(0, 3, 1, 2).contiguous()
         planes = policies.random_crop(planes) if crop else planes
+        if self.settings.has_policy and planes.is_floating_point():
+            planes = self._policies_on_floats(planes)
+        elif self.settings.has_policy:
+            planes = self._policies(planes, [round(255 * mean) for mean in self.preprocessing.mean])
+        return planes.permute(0, 2, 3, 1)
+
+    def _policies(self, planes: Tensor, fill: list[int]) -> Tensor:
+        from graphattn.vision.data import policies
+
         choices = []
         if self.settings.auto_augment != "none":
             choices.append(policies.auto_augment(self.settings.auto_augment, len(planes)))
@@ -104,49 +114,16 @@ class Augmenter:
             choices.append(policies.rand_augment(self.settings.rand_augment, len(planes)))
         for rounds in choices:
             for operations, levels in zip(*rounds, strict=True):
-                planes = policies.apply(planes, operations, levels, self.fill)
-        return planes.permute(0, 2, 3, 1)
+                planes = policies.apply(planes, operations, levels, fill)
+        return planes
 
-    def _erase(self, inputs: Tensor) -> Tensor:
-        from graphattn.vision.data import policies
-
-        return policies.erase(inputs, self.settings.erasing)
-
-
-class ImageByImage(Augmenter):
-    """torchvision's own transforms, whose draws a run with `seeding = 1` depends on."""
-
-    def __init__(self, settings: Augment, preprocessing: Preprocessing, classes: int) -> None:
-        super().__init__(settings, preprocessing, classes)
-        self.policies: list[Callable[[Image.Image], Image.Image]] = []
-        if not settings.has_policy:
-            return
-        from torchvision.transforms import v2
-
-        bicubic = v2.InterpolationMode.BICUBIC
-        if settings.auto_augment != "none":
-            policy = v2.AutoAugmentPolicy(settings.auto_augment)
-            self.policies.append(v2.AutoAugment(policy, bicubic, self.fill))
-        if settings.rand_augment:
-            self.policies.append(v2.RandAugment(2, settings.rand_augment, 31, bicubic, self.fill))
-
-    def per_image(self, fitted: bool) -> bool:
-        return self.settings.random_crop or self.settings.has_policy
-
-    def image(self, image: Image.Image) -> Image.Image:
-        image = super().image(image)
-        for policy in self.policies:
-            image = policy(image)
-        return image
-
-    def _distort(self, pixels: Tensor, crop: bool) -> Tensor:
-        return pixels
-
-    def _erase(self, inputs: Tensor) -> Tensor:
-        from torchvision.transforms import v2
-
-        erase = v2.RandomErasing(self.settings.erasing, value="random")
-        return torch.stack([erase(image) for image in inputs])
+    def _policies_on_floats(self, inputs: Tensor) -> Tensor:
+        """The policies are defined on 256 levels, which are spread over the batch's range."""
+        values = self.preprocessing.restore(inputs)
+        black, level = values.min(), ((values.max() - values.min()) / 255).clamp(min=1e-30)
+        planes = ((values - black) / level).round().byte()
+        planes = self._policies(planes, planes.float().mean((0, 2, 3)).int().tolist())
+        return self.preprocessing.standardize(planes * level + black)
 
 
 def shift_and_flip(pixels: Tensor, shift: int, flip: bool) -> Tensor:

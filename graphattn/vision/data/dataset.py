@@ -4,13 +4,23 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from graphattn.errors import InputError
-from graphattn.vision.data.collection import Images, Indices, Mask
-from graphattn.vision.images.scale import Scales
+from graphattn.errors import InputError, counted
+from graphattn.vision.data.collection import ArrayImages, Images, Indices, Mask
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.scale import (
+    BYTE,
+    UNIT,
+    UNRECORDED,
+    Scale,
+    Scales,
+    byte_scale,
+    to_bytes,
+)
 
 # What people call a split, in lower case, and what we call it.
 SPLITS = {
@@ -34,7 +44,7 @@ class Dataset:
         splits: Those that exist. None is empty.
         flip: Whether mirrored images suit the data, if that is known.
         notes: What the user should hear about how it was read.
-        scales: What its pixels that are not bytes were taken to mean.
+        scales: What `in_bytes` found that a model must know.
     """
 
     source: str
@@ -56,29 +66,66 @@ class Dataset:
         """The same data with the `held` images of `train` as `val`."""
         if not held.any():
             raise InputError(
-                "every class has a single image, so none can be held out for validation"
+                "every class has a single image, or only copies of one, so none can be held out "
+                "for validation"
             )
         parts = {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
         splits = self.splits | {name: self.splits["train"].subset(parts[name]) for name in parts}
         return replace(self, splits={k: v for k, v in splits.items() if len(v)}).noting(note)
 
-    def named_as(self, classes: Sequence[str]) -> Self:
-        """Data whose classes are numbers, as `classes` spells them or else names those places."""
-        own = [plain_number(name) for name in self.classes]
-        if {*self.classes} <= {*classes} or not all(map(str.isdecimal, own)):
+    def without(self, split: str, dropped: Mask, which: str) -> Self:
+        """The same data without some images of a split, and a note that counts them."""
+        if not dropped.any():
             return self
-        names = {plain_number(name): name for name in classes}
-        if any(map(str.isdecimal, names)):
-            return replace(self, classes=tuple(names.get(n, n) for n in own))
-        names = {n: classes[int(n)] for n in own if len(n) < 10 and int(n) < len(classes)}
-        pairs = [f"{number} = {name}" for number, name in names.items()]
-        note = f"The data's classes are numbers, taken to count from 0: {listed(pairs, 30)}."
-        return replace(self, classes=tuple(names.get(n, n) for n in own)).noting(note)
+        kept = self.splits[split].subset(np.flatnonzero(~dropped))
+        note = f"Leaving out {counted(int(dropped.sum()), f'{split} image')} {which}."
+        return replace(self, splits=self.splits | {split: kept}).noting(note)
+
+    def in_bytes(self, stored: Scales | None = None) -> Self:
+        """Arrays as bytes, if that loses nothing or a model has `stored` their scale."""
+        stored = stored or Scales()
+        arrays = {
+            split: images.items
+            for split, images in self.splits.items()
+            if isinstance(images, ArrayImages) and images.items.dtype != np.uint8
+        }
+        scales = {split: _scale_of(values, stored) for split, values in arrays.items()}
+        if not all(scales.values()):
+            return self
+        splits, found = dict(self.splits), Scales()
+        for split, values in arrays.items():
+            scale = scales[split] or BYTE
+            splits[split] = replace(splits[split], items=to_bytes(values, scale))
+            if scale != (UNIT if values.dtype.kind == "f" else BYTE):
+                found = found._replace(
+                    **{"floating" if values.dtype.kind == "f" else "integer": scale}
+                )
+        return replace(self, splits=splits, scales=found)
+
+    def for_model(self, view: Preprocessing) -> Self:
+        """Arrays as a trained model's run held them."""
+        return self if view.floats == "raw" else self.in_bytes(view.scales)
+
+    def named(self, names: Sequence[str]) -> Self:
+        """Data whose classes are the numbers 0, 1, 2…, with `names` for them."""
+        places = {str(place): class_name(name) for place, name in enumerate(names)}
+        if wrong := [label for label in self.classes if plain_number(label) not in places]:
+            raise InputError(
+                f"{len(names):,} classes name the labels 0 to {len(names) - 1}, but {self.source} "
+                f"has {listed(wrong)}"
+            )
+        return replace(self, classes=tuple(places[plain_number(label)] for label in self.classes))
+
+    def spelt_as(self, classes: Sequence[str]) -> Self:
+        """The same data, with a class such as `1.0` written as it is in `classes`."""
+        spellings = {plain_number(name): name for name in classes}
+        own = [n if n in classes else spellings.get(plain_number(n), n) for n in self.classes]
+        return replace(self, classes=tuple(own))
 
     def relabelled(self, split: str, classes: Sequence[str], owner: str) -> Images:
         """A split with its labels counted in `classes`, which are those of `owner`."""
         numbers = {name: number for number, name in enumerate(classes)}
-        named = self.named_as(classes)
+        named = self.spelt_as(classes)
         if unknown := [name for name in named.classes_in(split) if name not in numbers]:
             raise InputError(
                 f"the {split} split of {self.source} has {listed(unknown)}, which {owner} lacks; "
@@ -86,6 +133,16 @@ class Dataset:
             )
         table = np.array([numbers.get(name, -1) for name in named.classes], dtype=np.int64)
         return replace(self.splits[split], labels=table[self.splits[split].labels])
+
+
+def _scale_of(values: NDArray[Any], stored: Scales) -> Scale | None:
+    scale = stored.of(values)
+    first_release = stored == UNRECORDED  # it took the narrowest of these that held the values
+    if scale in (None, UNIT, BYTE) and values.dtype != np.uint16 and (exact := byte_scale(values)):
+        return exact
+    if first_release:
+        return next((s for s in (UNIT, BYTE, scale) if s and values.max() <= s.white), None)
+    return scale if scale and scale.holds(values) else None
 
 
 def draw(labels: Indices, fraction: float, seed: int, barred: Mask | None = None) -> Mask:
@@ -100,12 +157,12 @@ def draw(labels: Indices, fraction: float, seed: int, barred: Mask | None = None
 
 
 def draw_distinct(images: Images, fraction: float, seed: int, barred: Mask) -> Mask:
-    """`draw`, keeping an image's copies with it. Where that leaves no choice, the plain `draw`."""
+    """`draw`, keeping an image's copies with it. If all are barred, none is."""
     contents, labels = images.ids[:, 0], images.labels
     first = np.sort(np.unique(contents, return_index=True)[1])
-    held = np.isin(contents, contents[first[draw(labels[first], fraction, seed, barred[first])]])
-    usable = held.any() and np.isin(labels[held], labels[~held]).all()
-    return held if usable else draw(labels, fraction, seed)
+    held = draw(labels[first], fraction, seed, barred[first])
+    held = held if held.any() else draw(labels[first], fraction, seed)
+    return np.isin(contents, contents[first[held]])
 
 
 def class_name(text: str) -> str:

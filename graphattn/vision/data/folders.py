@@ -111,11 +111,21 @@ def _find_splits(root: Path, notes: list[str]) -> dict[str, Path]:
     _note_the_rest(root, contents, notes)
     if not splits:
         return _find_splits(folders[0], notes)
-    if others := [folder.name for folder in folders if folder not in splits.values()]:
+    tops = {split: _unwrapped(folder, split) for split, folder in splits.items()}
+    others = [folder.name for folder in folders if folder not in splits.values()]
+    inner = [folder.name for top in tops.values() for folder in _contents(top).folders]
+    confirmed = len(set(inner)) < len(inner)  # two splits share a class
+    if not confirmed and (rivals := [name for name in others if not split_in(name)]):
+        split = splits.get("train") or next(iter(splits.values()))
+        raise InputError(
+            f"in {root}, {split.name!r} may be a class beside {listed(rivals)}, or a split with "
+            f"the classes {listed(inner)}. If it is a class, rename it; if not, give {split}"
+        )
+    if others:
         notes.append(
             f"Ignoring {listed(others)} in {root}: not train, val or test with class folders."
         )
-    return {split: _unwrapped(folder, split) for split, folder in splits.items()}
+    return tops
 
 
 def _classes(parent: Path, notes: list[str]) -> list[Path]:

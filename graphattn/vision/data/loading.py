@@ -2,6 +2,7 @@
 
 import copy
 import math
+import multiprocessing
 import os
 import signal
 from collections.abc import Iterable, Iterator
@@ -15,14 +16,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from graphattn.vision.data.augment import Augmenter
-from graphattn.vision.data.collection import ArrayImages, Images, Indices
-from graphattn.vision.data.torch_datasets import varies
+from graphattn.vision.data.collection import ArrayImages, FileImages, Images, Indices
+from graphattn.vision.data.torch_datasets import LiveImages
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.images.reading import UnreadableImage
 
 # A collection this small is decoded once and kept, at the model's size.
 KEPT_IMAGES = 5000
-KEPT_BYTES = 64 * 2**20
+KEPT_VALUES = 2**26
 
 
 class Job(NamedTuple):
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """A job as read: bytes, and the generator's state for the rest of its augmentation."""
+    """A job's images, fitted, and the generator's state for the rest of their augmentation."""
 
     pixels: Tensor
     labels: Tensor
@@ -66,13 +67,13 @@ class Batches:
         self.fitted = (
             isinstance(images, ArrayImages)
             and images.items.shape[1:] == self.shape
-            and preprocessing.crop == 1
+            and (preprocessing.crop == 1 or preprocessing.cropped == preprocessing.size)
         )
-        self.per_image = augmenter if augmenter and augmenter.per_image(self.fitted) else None
-        self.ready = self.fitted and not self.per_image
-        most = 0 if varies(images) else min(KEPT_IMAGES, KEPT_BYTES // math.prod(self.shape))
-        small = len(images) <= most
-        self.kept: dict[int, NDArray[Any]] | None = {} if small and not self.per_image else None
+        crops = augmenter and augmenter.settings.random_crop and not self.fitted
+        self.crop = augmenter.crop if augmenter and crops else None
+        most = min(KEPT_IMAGES, KEPT_VALUES // math.prod(self.shape))
+        keeps = len(images) <= most and not (images.varies or self.crop)
+        self.kept: dict[int, NDArray[Any]] | None = {} if keeps else None
         self._workers: _Workers | None = None
         self._users = 0
 
@@ -99,24 +100,28 @@ class Batches:
             return Batch(*self.augmenter.batch(pixels, labels, self.fitted), read.skipped)
 
     def _read(self, rows: Indices) -> tuple[NDArray[Any], Indices, list[str]]:
-        if self.ready:
-            return self.images.items[rows], rows, []
-        pixels = np.empty((len(rows), *self.shape), np.uint8)
-        readable, skipped = np.ones(len(rows), bool), []
+        if self.fitted and len(rows):
+            return np.asarray(self.preprocessing.interpret(self.images.items[rows])), rows, []
+        images, readable, skipped = [], np.ones(len(rows), bool), []
         for place, row in enumerate(rows.tolist()):
             try:
-                pixels[place] = self._read_one(row)
+                images.append(self._read_one(row))
             except UnreadableImage as error:
                 readable[place] = False
                 skipped.append(str(error))
-        return pixels[readable], rows[readable], skipped
+        if len({image.dtype for image in images}) > 1:  # bytes beside floats, which are finished
+            inputs = (self.preprocessing.normalize(torch.tensor(image)[None]) for image in images)
+            images = [each[0].permute(1, 2, 0).numpy() for each in inputs]
+        pixels = np.stack(images) if images else np.empty((0, *self.shape), np.uint8)
+        return pixels, rows[readable], skipped
 
     def _read_one(self, row: int) -> NDArray[Any]:
         if self.kept and row in self.kept:
             return self.kept[row]
-        fit = self.per_image.image if self.per_image else self.preprocessing.fit
-        image = fit(self.images.open(row, self.preprocessing.decode_size))
-        pixels = np.asarray(image).reshape(self.shape)
+        view = self.preprocessing
+        image = view.interpret(self.images.open(row, view.decode_size), self.images.name(row))
+        in_memory = not isinstance(self.images, FileImages)
+        pixels = self.crop(image) if self.crop else view.fit(image, in_memory)
         if self.kept is not None:
             self.kept[row] = pixels
         return pixels
@@ -125,7 +130,9 @@ class Batches:
     def stream(self, jobs: Iterable[Job], workers: int | None) -> Iterator[Iterator[Batch]]:
         """The batches in order. `workers=None` starts some only where reading is slow."""
         if workers is None:
-            workers = 0 if self.ready or self.kept is not None else _spare_cores()
+            # Without `fork`, a worker must import the caller's Dataset, which a notebook forbids.
+            stays = isinstance(self.images, LiveImages) and not _forks()
+            workers = 0 if self.fitted or self.kept is not None or stays else _spare_cores()
         if workers == 0:
             yield map(self.__getitem__, jobs)
             return
@@ -177,6 +184,11 @@ class _Workers:
     def close(self) -> None:
         if self.running is not None:
             self.running._shutdown_workers()  # at exit torch would use SIGTERM, which they ignore
+
+
+def _forks() -> bool:
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return (chosen or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
 def _spare_cores() -> int:

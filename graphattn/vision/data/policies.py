@@ -152,7 +152,8 @@ def random_crop(pixels: Tensor) -> Tensor:
     corners, sides = _boxes(len(pixels), size, (0.08, 1.0), (3 / 4, 4 / 3), otherwise=size)
     scales, centres = (sides / size).flip(1), ((2 * corners + sides) / size - 1).flip(1)
     maps = torch.cat([scales.diag_embed(), centres[..., None]], 2)
-    return _rounded(_sample(pixels.float(), maps, "bicubic", "border")).byte()
+    sampled = _sample(pixels.float(), maps, "bicubic", "border")
+    return sampled if pixels.is_floating_point() else _rounded(sampled).byte()
 
 
 def erase(inputs: Tensor, chance: float) -> Tensor:

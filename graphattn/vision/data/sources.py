@@ -6,21 +6,19 @@ from pathlib import Path
 from graphattn.errors import InputError
 from graphattn.vision.data.arrays import find_idx, read_idx, read_npz
 from graphattn.vision.data.dataset import Dataset
-from graphattn.vision.data.depth import with_scales
 from graphattn.vision.data.folders import read_folders
 from graphattn.vision.data.listing import images_under
 from graphattn.vision.data.named import FASHION_CLASSES, NAMED, download_named, find_named
 from graphattn.vision.data.table import read_table
-from graphattn.vision.images.scale import Scales
 
 SAMPLE = "fashion-sample"
 SAMPLE_FILE = Path(__file__).parent / "fashion_sample.npz"
 
 
-def open_dataset(source: str | Path, scales: Scales | None = None) -> Dataset:
+def open_dataset(source: str | Path) -> Dataset:
     """Open a data set's name, class folders, a CSV, an `.npz` or a folder of IDX files.
 
-    A folder of data wins over a name. `scales` are those of a model that is to see the images.
+    A folder of data wins over a name.
     """
     name = str(source).lower().replace("_", "-").replace("cifar-", "cifar")
     path = Path(source).expanduser()
@@ -35,12 +33,12 @@ def open_dataset(source: str | Path, scales: Scales | None = None) -> Dataset:
         return find_named(name) or download_named(name)
 
     if path.is_dir():
-        return with_scales(read_folders(path), scales)
+        return read_folders(path)
     if not path.exists():
         names = ", ".join([SAMPLE, *NAMED])
         raise InputError(f"there is no file or folder {path}; the data sets by name are {names}")
     if path.suffix.lower() == ".npz":
-        return read_npz(path, scales)
+        return read_npz(path)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return with_scales(read_table(path), scales)
+        return read_table(path)
     raise InputError(f"{path} is not a folder, a .csv or an .npz; unpack or convert it first")

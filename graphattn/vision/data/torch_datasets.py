@@ -1,51 +1,37 @@
 """A caller's torch `Dataset` of (image, label), or a pair of them."""
 
-import operator
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image
 
 from graphattn.errors import InputError
 from graphattn.support.randomness import generators_kept, seed_all
-from graphattn.vision.data.collection import ArrayImages, Images, Indices, digests
+from graphattn.vision.data.collection import ArrayImages, Images, Indices
 from graphattn.vision.data.dataset import Dataset, class_name, number_classes
+from graphattn.vision.data.scanning import Names, Scan, read_item
 from graphattn.vision.data.sources import open_dataset
-from graphattn.vision.images.memory import Picture, as_array, as_image
-from graphattn.vision.images.scale import Scales, announce, find_scale
+from graphattn.vision.data.transforms import Steps
+from graphattn.vision.images.memory import Picture
+from graphattn.vision.images.reading import Decoded, Description
+from graphattn.vision.images.scale import Scales
 
 SOURCE = "torch Dataset "
-HELD_BYTES = 2**30  # a split that is no larger, of one shape and never random, is read just once
-READ_TWICE = 100  # images, to find out whether its transforms are random
-
-Moments = tuple[tuple[float, ...], tuple[float, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TorchData(Dataset):
-    """`moments` is the normalisation that gives its floats back, if it holds floats."""
+    """`origins` has the caller's Datasets, and `steps` what any transform of theirs does."""
 
-    moments: Moments | None = None
+    origins: list[Any]
+    steps: Steps | None
 
-
-@dataclass(frozen=True)
-class _Levels:
-    """How values become pixels: by `scales`, or if normalised, by each channel's `extremes`."""
-
-    scales: Scales = field(default_factory=Scales)
-    extremes: NDArray[Any] | None = None
-
-    def image(self, values: NDArray[Any]) -> Image.Image:
-        if self.extremes is not None:
-            black, white = self.extremes[:, : values.shape[2]]
-            values = ((values - black) / (white - black)).clip(0, 1)
-        return as_image(values, self.scales)
+    def in_bytes(self, stored: Scales | None = None) -> Self:
+        """Its floats stay as it gives them."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,152 +39,92 @@ class LiveImages(Images):
     """`items` is each image's index in `origin`, which is asked every time, and a digest of it."""
 
     origin: Any
-    levels: _Levels
-    random: bool
+    described: set[Description]
+    fixed: bool
 
-    def _identify(self) -> Indices:
-        return np.stack([self.items[:, 1], self.items.sum(1)], axis=1)
+    @property
+    def varies(self) -> bool:
+        return not self.fixed
 
-    def open(self, row: int, at_least: int | None = None) -> Image.Image:
-        if self.random:
+    def describe(self) -> set[Description]:
+        return self.described
+
+    def open(self, row: int, at_least: int | None = None) -> Decoded:
+        if not self.fixed:
             seed_all(int(torch.randint(2**31, ())))  # torch's follows from the job's seed
-        return self.levels.image(_item(self.origin, int(self.items[row, 0]))[0])
+        return read_item(self.origin, int(self.items[row, 0]))[0]
 
 
-def varies(images: Images) -> bool:
-    """Whether opening an image twice may give other pixels."""
-    return isinstance(images, LiveImages) and images.random
-
-
-def open_named(source: str, scales: Scales | None = None) -> Dataset:
+def open_named(source: str) -> Dataset:
     """`open_dataset`, for the `data` of a run."""
     if source.startswith(SOURCE):
         raise InputError(
             "the run was trained on a torch Dataset, which no file holds; give --data, "
             "or in Python give the Dataset again"
         )
-    return open_dataset(source, scales)
+    return open_dataset(source)
 
 
 def read_torch_datasets(data: Any, classes: Sequence[str] | None) -> TorchData:
-    """Look at every image once, for the labels, the range of values and a checksum."""
+    """Look at every image, for the labels, the kind of values and what tells copies apart."""
     pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[0])
+    origins = list(data) if pair else [data]
     with generators_kept():
-        scans = dict(zip(("train", "val"), map(_Scan, data if pair else [data]), strict=False))
-    names, labels = _number(
-        scans, _classes_of(scans["train"].origin) if classes is None else classes
-    )
-    levels, moments, notes = _levels([span for scan in scans.values() for span in scan.spans])
-    splits = {split: scan.images(labels[split], levels) for split, scan in scans.items()}
-    checksum = zlib.crc32(b"".join(scan.digests.tobytes() for scan in scans.values()))
+        scans = dict(zip(("train", "val"), map(Scan, origins), strict=False))
+    if not pair and (index := scans["train"].unrepeatable) is not None:
+        raise InputError(
+            f"item {index} of the {type(data).__name__} differs each time, whatever the seed, so "
+            "its copies cannot be kept out of validation; give a pair of Datasets, for training "
+            "and validation, or put the random step in the Dataset's `transform`"
+        )
+    names, labels = _number(scans, classes)
+    checksum = zlib.crc32(b"".join(scan.outputs.tobytes() for scan in scans.values()))
+    steps = [scan.steps for scan in scans.values() if scan.steps]
     return TorchData(
-        f"{SOURCE}{checksum:08x}", names, splits, notes=notes, scales=levels.scales, moments=moments
+        f"{SOURCE}{checksum:08x}",
+        names,
+        {split: _images(scan, labels[split]) for split, scan in scans.items()},
+        origins=origins,
+        steps=steps[-1] if steps else None,  # validation's, as it has no augmentations
     )
-
-
-class _Scan:
-    """One pass over a split. `spans` has each channel's extremes for images that are not bytes."""
-
-    def __init__(self, origin: Any) -> None:
-        if not (hasattr(origin, "__len__") and hasattr(origin, "__getitem__") and len(origin)):
-            raise InputError(
-                "data is a name, a path, a Dataset of (image, label) with a length above 0, or a "
-                f"pair of those, got a {type(origin).__name__}; of a DataLoader give its .dataset"
-            )
-        self.origin = origin
-        self.labels: list[int | str] = []
-        self.spans: list[NDArray[Any]] = []
-        self.held: list[NDArray[Any]] | None = []
-        self.digests = digests(map(self._visit, range(len(origin))))
-        again = np.unique(np.linspace(0, len(origin) - 1, READ_TWICE).astype(int))
-        seed_all(len(origin))
-        second = digests(_item(origin, index)[0].tobytes() for index in again.tolist())
-        self.random = bool((second != self.digests[again]).any())
-
-    def _visit(self, index: int) -> bytes:
-        seed_all(index)
-        values, label = _item(self.origin, index)
-        self.labels.append(label)
-        if values.dtype != np.uint8:
-            planes = np.ascontiguousarray(values.transpose(2, 0, 1))
-            self.spans.append(np.stack([planes.min((1, 2)), planes.max((1, 2))]))
-        if self.held is not None:
-            alike = not self.held or values.shape == self.held[0].shape
-            self.held.append(values.copy())
-            if not alike or values.nbytes * len(self.origin) > HELD_BYTES:
-                self.held = None
-        return values.tobytes()
-
-    def images(self, labels: Indices, levels: _Levels) -> Images:
-        if self.held and not self.random:
-            return ArrayImages(np.stack([as_array(levels.image(v)) for v in self.held]), labels)
-        items = np.stack([np.arange(len(labels)), self.digests], axis=1)
-        return LiveImages(items, labels, self.origin, levels, self.random)
 
 
 def _is_item(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], Picture)
 
 
-def _item(origin: Any, index: int) -> tuple[NDArray[Any], int | str]:
-    item = origin[index]
-    try:
-        if not (isinstance(item, tuple | list) and len(item) == 2):
-            raise InputError(f"it must be (image, label), got a {type(item).__name__}")
-        image, label = item
-        if isinstance(label, str):
-            return as_array(image), class_name(label)
-        with suppress(TypeError):
-            return as_array(image), operator.index(np.asarray(label).squeeze()[()])
-        raise InputError(f"a label is a whole number or a name, got {label!r:.60}")
-    except InputError as error:
-        raise InputError(f"item {index} of the {type(origin).__name__}: {error}") from None
-
-
-def _classes_of(origin: Any) -> Sequence[str] | None:
-    while isinstance(origin, torch.utils.data.Subset):
-        origin = origin.dataset
-    return getattr(origin, "classes", None)
+def _images(scan: Scan, labels: Indices) -> Images:
+    if scan.held:
+        return ArrayImages(np.stack(scan.held), labels, given_ids=scan.ids)
+    items = np.stack([np.arange(len(labels)), scan.outputs], axis=1)
+    return LiveImages(items, labels, scan.origin, scan.described, scan.fixed, given_ids=scan.ids)
 
 
 def _number(
-    scans: dict[str, _Scan], classes: Sequence[str] | None
-) -> tuple[tuple[str, ...], dict[str, Indices]]:
+    scans: dict[str, Scan], classes: Sequence[str] | None
+) -> tuple[Names, dict[str, Indices]]:
+    """The classes, and the labels counted in them. A part with other names is matched by name."""
+    declared = [
+        *dict.fromkeys(names for scan in scans.values() for names, _ in scan.labels if names)
+    ]
+    if classes is None and not declared:
+        return number_classes({s: [str(label) for _, label in scans[s].labels] for s in scans})
+    first = declared[0] if declared else ()
     if classes is None:
-        return number_classes({split: [*map(str, scan.labels)] for split, scan in scans.items()})
+        classes = [*first, *sorted({name for names in declared for name in names} - {*first})]
     names = tuple(class_name(str(name)) for name in classes)
     if isinstance(classes, str) or len(set(names)) < len(names):
         raise InputError(f"classes needs a different name for each label, got {classes!r:.200}")
     numbers = {key: number for number, name in enumerate(names) for key in (number, name)}
-    for label in {label for scan in scans.values() for label in scan.labels} - numbers.keys():
-        raise InputError(f"the label {label!r} is not among the {len(names):,} classes")
-    return names, {
-        split: np.array([numbers[label] for label in scan.labels], np.int64)
-        for split, scan in scans.items()
-    }
+    places = {name: place for place, name in enumerate(first)}
 
+    def number(own: Names, label: int | str) -> int:
+        if isinstance(label, int) and own and own is not first and own != first:
+            if not 0 <= label < len(own):
+                raise InputError(f"the label {label} is not among its {len(own):,} classes")
+            label = places.get(own[label], own[label])
+        if label not in numbers:
+            raise InputError(f"the label {label!r} is not among the {len(names):,} classes")
+        return numbers[label]
 
-def _levels(spans: list[NDArray[Any]]) -> tuple[_Levels, Moments | None, tuple[str, ...]]:
-    """One reading of the values for all splits, the way back from it, and a note on it."""
-    if not spans:
-        return _Levels(), None, ()
-    spans = [np.broadcast_to(span[:, : 1 if span.shape[1] < 3 else 3], (2, 3)) for span in spans]
-    black, white = np.min(spans, (0, 1)), np.max(spans, (0, 1))
-    low, high, kind = float(black.min()), float(white.max()), black.dtype.kind
-    try:
-        scale = find_scale(low, high, kind, "the Dataset's values")
-    except InputError:
-        if kind != "f" or not (np.isfinite([low, high]).all() and (black < white).all()):
-            raise
-        levels = _Levels(extremes=np.stack([black, white]))
-        note = (
-            f"The Dataset's values run from {low:.3g} to {high:.3g}: taken as normalised, with "
-            "each channel's extremes as black and white."
-        )
-    else:
-        note = announce("The Dataset's values", low, high, scale)
-        if kind != "f":
-            return _Levels(Scales(integer=scale)), None, (note,)
-        levels, (black, white) = _Levels(Scales(floating=scale)), np.outer(scale, np.ones(3))
-    mean, std = -black / (white - black), 1 / (white - black)
-    return levels, (tuple(mean.tolist()), tuple(std.tolist())), (note,)
+    return names, {s: np.array([number(*each) for each in scans[s].labels]) for s in scans}

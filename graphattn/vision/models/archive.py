@@ -21,6 +21,10 @@ def write_archive(
     path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Write atomically. Equal contents give equal bytes."""
+    for name in (name for name in tensors if not isinstance(tensors[name], Tensor)):
+        raise InputError(
+            f"only tensors can be stored, and {name} is a {type(tensors[name]).__name__}"
+        )
     copies = {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()

@@ -15,6 +15,8 @@ PREFIX = "timm/"
 
 # Our option names and timm's. Others are refused: some of timm's would open files named in a run.
 OPTIONS = {"drop_path": "drop_path_rate", "patch_size": "patch_size"}
+_SWITCHES = ("dynamic_img_size", "dynamic_img_pad")
+OPTIONS |= {name: name for name in _SWITCHES}
 
 
 def import_timm() -> ModuleType:
@@ -57,6 +59,14 @@ class Baseline(Foreign):
     def reset_classifier(self, num_classes: int) -> None:
         self.net.reset_classifier(num_classes)
         self._spec["num_classes"] = num_classes
+
+
+def settings_of(model: Any) -> dict[str, Any]:
+    """Those that a ViT keeps as attributes, where they are not the defaults."""
+    patches = getattr(model, "patch_embed", None)
+    stated = {name: getattr(model, name, getattr(patches, name, None)) for name in _SWITCHES}
+    stated["img_size"] = getattr(patches, "img_size", None)
+    return {name: value for name, value in stated.items() if value}
 
 
 def expected_input(name: str) -> Expected:

@@ -8,15 +8,15 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.fronts.conversion.convert import convert
+from graphattn.fronts.conversion.convert import apply_conversion, convert
 from graphattn.support.printing import hushed
-from graphattn.vision.models.parts import head_of
+from graphattn.vision.models.parts import logits_of
 from graphattn.vision.models.presets import graph_data
 
 OWN = "module"
 """The name of a model that only its author's code can build."""
 
-CONVERSION = ("pattern", "graph", "op")
+CONVERSION = ("pattern", "graph", "op", "conversion")
 
 # The size, the mean and the deviation that pretrained weights expect.
 Expected = tuple[tuple[int, int], tuple[float, ...], tuple[float, ...]]
@@ -36,8 +36,8 @@ class Foreign(nn.Module):
     def spec(self) -> dict[str, Any]:
         return dict(self._spec)
 
-    def get_classifier(self) -> nn.Module:
-        return head_of(self.net)
+    def get_classifier(self) -> Any:
+        return getattr(self.net, "get_classifier", lambda: None)()
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         if not hasattr(self.net, "set_grad_checkpointing"):
@@ -62,6 +62,10 @@ class Foreign(nn.Module):
     def _convert(self, options: Mapping[str, Any], backend: str) -> None:
         """Run a ViT's attention on the `pattern` or `graph` among `options`, if there is one."""
         name = self._spec["name"]
+        if conversion := options.get("conversion"):  # one that the user made, with `convert`
+            self.net = apply_conversion(self.net, conversion, backend)
+            self._spec["conversion"] = conversion
+            return
         if options.get("op", "dot") != "dot":
             raise InputError(f"{name} keeps its own scores, so op can only be 'dot'")
         given = {key: options[key] for key in ("pattern", "graph") if options.get(key)}
@@ -75,12 +79,6 @@ class Foreign(nn.Module):
         graphs = graph_data(**given)
         self.net = convert(self.net, graphs, backend=backend)
         self._spec |= dict.fromkeys(given, graphs)
-
-
-def logits_of(output: Any) -> Tensor:
-    """transformers' models return an object that holds them."""
-    logits: Tensor = getattr(output, "logits", output)
-    return logits
 
 
 @contextmanager

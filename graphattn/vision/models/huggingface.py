@@ -2,17 +2,20 @@
 
 import inspect
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError, check_choice
 from graphattn.support.printing import hushed
-from graphattn.vision.models.foreign import CONVERSION, Expected, Foreign, fetching, logits_of
-from graphattn.vision.models.parts import head_of
+from graphattn.vision.models.foreign import CONVERSION, Expected, Foreign, fetching
+from graphattn.vision.models.parts import logits_of
 
 PREFIX = "hf/"
 
@@ -21,7 +24,7 @@ PREFIX = "hf/"
 _DROPPED = (
     *("id2label", "label2id", "num_labels", "architectures", "transformers_version", "dtype"),
     *("torch_dtype", "auto_map", "attn_implementation", "experts_implementation"),
-    *("quantization_config", "name_or_path"),
+    *("quantization_config", "name_or_path", "graphattn"),
 )
 
 
@@ -47,11 +50,20 @@ class HuggingFace(Foreign):
                 architecture, _ = library.PretrainedConfig.get_config_dict(name[len(PREFIX) :])
                 if not architecture:
                     raise OSError("it has no config.json")
+            record = architecture.get("vision_config", architecture).get("graphattn")
+            if record and not options.keys() & {"pattern", "graph"}:  # it was saved converted
+                options["conversion"] = record
         architecture = _plain(architecture)
         config = _config(name, architecture, num_classes)
         if in_chans != (channels := getattr(config, "num_channels", 3)):
             raise InputError(f"{name} takes {channels} channels, got channels = {in_chans}")
         net = library.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+        self._source = name
+        # A folder's path says who wrote the file, and is of no use to whoever gets it.
+        on_hub = (
+            re.fullmatch(r"hf(/\w[\w.-]*){1,2}", name) and not Path(name[len(PREFIX) :]).is_dir()
+        )
+        name = name if on_hub else PREFIX + architecture["model_type"]
         spec = {"name": name, "num_classes": num_classes, "img_size": img_size}
         super().__init__(net, spec | {"in_chans": in_chans, "architecture": architecture})
         resamples = "interpolate_pos_encoding" in inspect.signature(net.forward).parameters
@@ -63,7 +75,7 @@ class HuggingFace(Foreign):
 
     def load_pretrained(self) -> list[str]:
         """Fetch all weights but the head's. Gives the names of those that the source lacks."""
-        name = self._spec["name"]
+        name = self._source
         with fetching(name), _without_bars(), torch.random.fork_rng(devices=[]):
             source, report = type(self.net).from_pretrained(
                 name[len(PREFIX) :],
@@ -73,16 +85,28 @@ class HuggingFace(Foreign):
                 dtype=torch.float32,
             )
         self.net.load_state_dict(source.state_dict())
-        head = set(head_of(source).parameters())
-        body = [key for key, weight in source.named_parameters() if weight not in head]
+        head = tuple(f"{path}." for path in self._head_paths())
+        body = [key for key, _ in source.named_parameters() if not key.startswith(head)]
         return [key for key in body if key in report["missing_keys"]]
 
+    def get_classifier(self) -> tuple[nn.Module, ...]:
+        return tuple(map(self.net.get_submodule, self._head_paths()))
+
     def reset_classifier(self, num_classes: int) -> None:
-        old: Any = head_of(self.net)
-        path = next(path for path, module in self.net.named_modules() if module is old)
-        parent, _, child = path.rpartition(".")
-        setattr(self.net.get_submodule(parent), child, nn.Linear(old.in_features, num_classes))
+        for path in self._head_paths():
+            parent, _, child = path.rpartition(".")
+            layer = nn.Linear(self.net.get_submodule(path).in_features, num_classes)
+            setattr(self.net.get_submodule(parent), child, layer)
         self._spec["num_classes"] = num_classes
+
+    def _head_paths(self) -> list[str]:
+        """transformers puts each head beside the base model, under names that differ."""
+        base = set(self.net.base_model.modules())
+        return [
+            path
+            for path, layer in self.net.named_modules()
+            if layer not in base and getattr(layer, "out_features", 0) == self._spec["num_classes"]
+        ]
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         if not self.net.supports_gradient_checkpointing:
@@ -107,9 +131,11 @@ def expected_input(name: str) -> Expected:
         ).to_dict()
     size = steps["crop_size" if steps.get("do_center_crop") else "size"]
     height, width = (size.get(side) or size["shortest_edge"] for side in ("height", "width"))
-    if not steps.get("do_normalize", True) or "image_mean" not in steps:
-        return (height, width), (0.0,) * 3, (1.0,) * 3
-    return (height, width), tuple(steps["image_mean"]), tuple(steps["image_std"])
+    normalises = steps.get("do_normalize", True) and "image_mean" in steps
+    moments = (steps["image_mean"], steps["image_std"]) if normalises else (0.0, 1.0)
+    white = 255 * steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 255
+    mean, std = (np.broadcast_to(each, np.shape(each) or 3) / round(white, 6) for each in moments)
+    return (height, width), tuple(mean.tolist()), tuple(std.tolist())
 
 
 def backbone(name: str) -> nn.Module:

@@ -11,10 +11,9 @@ from typing import Any
 from torch import nn
 
 from graphattn.core.forms.ranked import SYMMETRIES
-from graphattn.core.graphs.builders import KNN, Routed, TopK
+from graphattn.core.graphs.builders.stored import graph_data
 from graphattn.errors import InputError, check_choice, check_count, check_probability
-from graphattn.patterns import Pattern
-from graphattn.patterns.loading import as_pattern, in_gallery
+from graphattn.patterns.loading import as_pattern
 from graphattn.support.registry import Named
 
 READOUTS = ("multi", "seq", "mean", "max")
@@ -48,7 +47,7 @@ class Settings:
         if len(size) != 2:
             raise InputError(f"img_size is a number or (height, width), got {self.img_size!r}")
         self._set("img_size", tuple(check_count("img_size", side) for side in size))
-        self._set("op", _as_data(self.op, "operator"))
+        self._set("op", _operator_data(self.op))
         self._set("bias", self.bias or "none")
         self._set("pattern", tuple(_pattern_data(pattern) for pattern in _each(self.pattern)))
         self._set("graph", tuple(_graph_data(graph) for graph in _each(self.graph)))
@@ -145,34 +144,18 @@ def _pattern_data(value: object) -> Any:
 def _graph_data(graph: object) -> Any:
     if isinstance(graph, list | tuple):  # one for each head
         return [_graph_data(each) for each in graph]
-    if isinstance(graph, Pattern) or (isinstance(graph, str) and in_gallery(graph)):
-        return _pattern_data(graph)
-    if type(graph) is KNN:
-        return {"name": "knn", "k": graph.k, "dilation": graph.dilation}
-    if type(graph) is Routed:
-        return {"name": "routed"} | ({} if graph.exact is None else {"exact": graph.exact})
-    if type(graph) is TopK:
-        return _topk_data(graph)
-    if isinstance(graph, Mapping) and graph.get("within") is not None:
-        return {**graph, "within": _pattern_data(graph["within"])}
-    return _as_data(graph, "builder")
-
-
-def _topk_data(builder: TopK) -> Named:
-    data: dict[str, Any] = {"name": "topk", "k": builder.k, "symmetrize": builder.symmetrize}
-    data |= {"self_loops": builder.self_loops, "weights": builder.weights}
-    if builder.calibration is not None:
-        data["calibrate"] = list(builder.calibration.grid)
-    if builder.within is not None:
-        data["within"] = _pattern_data(builder.within.pattern)
+    data = graph_data(graph)
+    for part in (data, data.get("within")) if isinstance(data, Mapping) else ():
+        if isinstance(part, Mapping) and "kernels" in part:
+            _pattern_data(part)
     return data
 
 
-def _as_data(value: object, kind: str) -> Named:
+def _operator_data(value: object) -> Named:
     if isinstance(value, str | Mapping):
         return value
     given = f"a {type(value).__name__} module" if isinstance(value, nn.Module) else repr(value)
     raise InputError(
-        f"a model takes its {kind} by name, so that it can be stored: use "
-        f"graphattn.register_{kind} and give the name, got {given}"
+        "a model takes its operator by name, so that it can be stored: use "
+        f"graphattn.register_operator and give the name, got {given}"
     )

@@ -3,140 +3,54 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.models import baseline, huggingface
-from graphattn.vision.models.archive import read_archive, write_archive
-from graphattn.vision.models.foreign import OWN, Foreign, logits_of
-from graphattn.vision.models.presets import from_settings
-from graphattn.vision.models.stored_biases import make_stored_biases
+from graphattn.vision.images.preprocessing import REMEDY, Preprocessing
+from graphattn.vision.images.scale import Scales
+from graphattn.vision.models.archive import is_archive, read_archive, write_archive
+from graphattn.vision.models.classifier import ImageClassifier, restore_model, unnamed
+from graphattn.vision.models.declared import (
+    declared_classes,
+    declared_input,
+    is_transformers_image_model,
+)
+from graphattn.vision.models.foreign import OWN
+from graphattn.vision.models.parts import output_for
 
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, CHECKPOINT_FILE = "model.safetensors", "checkpoint.safetensors"
+SPLIT_FILE, CONFIG_FILE, METRICS_FILE = "split.safetensors", "config.toml", "metrics.jsonl"
 
 
-@dataclass(frozen=True)
-class ImageClassifier:
-    """A model with what it takes to use it.
+class Origin(NamedTuple):
+    """Where a model's weights come from, so that a further training can avoid its images.
 
-    `preprocessing.read(path)` turns an image file into the model's input, and `classes[i]` names
-    its output `i`.
+    Attributes:
+        split: The content of the run's `split.safetensors`, as the run may be gone by then.
     """
 
-    model: nn.Module
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-
-    def describe(self) -> dict[str, Any]:
-        """Everything but the weights, as JSON holds it."""
-        model: Any = self.model
-        return {
-            "model": model.spec(),
-            "classes": self.classes,
-            "preprocessing": asdict(self.preprocessing),
-        }
-
-    @classmethod
-    def rebuild(
-        cls,
-        described: Mapping[str, Any],
-        weights: Mapping[str, Tensor],
-        backend: str = "auto",
-        module: nn.Module | None = None,
-    ) -> "ImageClassifier":
-        """The inverse of `describe`, in eval mode, in any `module`. It draws no random numbers."""
-        spec = described["model"]
-        if module is None:
-            with torch.random.fork_rng(devices=[]):
-                model = build_model(**spec, backend=backend)
-            make_stored_biases(model, weights)
-        else:
-            model = _wrapped(module, spec)
-        try:
-            model.load_state_dict(weights)
-        except RuntimeError as error:
-            reason = " ".join(str(error).split())[:400]
-            raise InputError(f"the saved weights do not fit the model: {reason}") from None
-        steps = Preprocessing.from_dict(described["preprocessing"])
-        return cls(model.eval(), tuple(described["classes"]), steps)
-
-    @classmethod
-    def adopt(
-        cls, module: nn.Module, classes: Sequence[str], preprocessing: Preprocessing
-    ) -> "ImageClassifier":
-        """A user's module, with the settings that build it again if any do. It is not copied."""
-        spec = _likely_spec(module, len(classes), preprocessing)
-        with suppress(InputError, RuntimeError), torch.random.fork_rng(devices=[]):
-            twin: Any = build_model(**spec, backend=getattr(module, "backend", "auto"))
-            model = _wrapped(module, twin.spec())
-            make_stored_biases(twin, model.state_dict())
-            twin.load_state_dict(model.state_dict())
-            if _probe(twin, preprocessing).allclose(_probe(model, preprocessing), 1e-2, 1e-3):
-                return cls(model, tuple(classes), preprocessing)
-        unnamed = Foreign(module, {"name": OWN, "class": type(module).__name__})
-        return cls(unnamed, tuple(classes), preprocessing)
-
-    def write(self, path: str | Path) -> None:
-        """Write a model file, atomically."""
-        write_archive(Path(path), "model", self.describe(), self.model.state_dict())
-
-    def for_use(self, module: nn.Module | None = None) -> nn.Module:
-        """The model, or the user's `module` inside it, with the attributes that `load` names."""
-        model: Any = self.model if module is None else module
-        model.classes, model.preprocessing = self.classes, self.preprocessing
-        model.read_image = self.preprocessing.read
-        return self.model if module is None else module
+    run: str
+    scales: Scales
+    split: tuple[dict[str, Any], dict[str, Tensor]] | None = None
 
 
-def build_model(name: str, **settings: Any) -> nn.Module:
-    """A preset, `timm/NAME` or `hf/NAME`, untrained, from settings that are plain data."""
-    if name == OWN:
-        kind = settings.get("class", "module")
-        raise InputError(
-            f"the model is a {kind} of your own, and a file holds no code to build one; in Python, "
-            f"give model={kind}(…) to ga.load or ga.train"
-        )
-    if name.startswith(baseline.PREFIX):
-        return baseline.Baseline(name, **settings)
-    if name.startswith(huggingface.PREFIX):
-        return huggingface.HuggingFace(name, **settings)
-    return from_settings(name, **settings)
+def origins_of(module: nn.Module) -> list[Origin]:
+    """Those of the parts that came from `load`."""
+    return [
+        vars(part)["_origin"]
+        for part in module.modules()
+        if isinstance(vars(part).get("_origin"), Origin)
+    ]
 
 
-def _wrapped(module: Any, spec: Mapping[str, Any]) -> nn.Module:
-    """`module` with the `state_dict` keys of a model that `spec` describes."""
-    native = spec["name"] != OWN and hasattr(module, "spec")
-    return module if native else Foreign(module, spec)
-
-
-def _likely_spec(module: Any, classes: int, view: Preprocessing) -> dict[str, Any]:
-    sizes = {"num_classes": classes, "img_size": view.size, "in_chans": view.channels}
-    if hasattr(module, "spec"):
-        with suppress(InputError, TypeError):
-            return {"name": OWN, **module.spec()}
-    elif architecture := getattr(module, "pretrained_cfg", {}).get("architecture"):
-        return {"name": baseline.PREFIX + architecture, **sizes}
-    elif kind := getattr(getattr(module, "config", None), "model_type", None):
-        return {"name": huggingface.PREFIX + kind, "architecture": module.config.to_dict(), **sizes}
-    return {"name": OWN}
-
-
-@torch.no_grad()
-def _probe(model: nn.Module, view: Preprocessing) -> Tensor:
-    """The logits of two fixed images, leaving every part in the mode that it was in."""
-    modes = {module: module.training for module in model.modules()}
-    images = torch.randn(2, view.channels, *view.size, generator=torch.Generator().manual_seed(0))
-    try:
-        return logits_of(model.eval()(images.to(next(model.parameters(), images)))).float().cpu()
-    finally:
-        for module, training in modes.items():
-            module.training = training
+def is_run(folder: Path) -> bool:
+    """Whether a training has begun there."""
+    begun = any((folder / name).exists() for name in (METRICS_FILE, SPLIT_FILE, CHECKPOINT_FILE))
+    return begun and (folder / CONFIG_FILE).exists()
 
 
 def save(
@@ -146,15 +60,17 @@ def save(
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | Mapping[str, Any] | None = None,
 ) -> None:
-    """Write an image classifier as a file for `load`, `graphattn predict` and `graphattn export`.
+    """Write a model as a file for `load`, `graphattn predict` and `graphattn export`.
 
     Args:
-        model: One of `create_model`'s, timm's or transformers'. Of any other module the file holds
-            only the weights, which `load` puts into the module that you give it.
-        path: The file to write, such as `mine.safetensors`.
+        model: A classifier of `create_model`'s, timm's or transformers', converted or not. Of any
+            other module the file holds only the weights, which `load` puts into the module that
+            you give it.
+        path: The file to write, such as `mine.safetensors`. A run's own files are not replaced.
         classes: The name of each logit. By default the model's own, or else numbers.
         preprocessing: A loaded model's, or any of `size`, `mean`, `std` and `crop` in a dict. What
-            is left out is the model's own, or else leaves the pixels between 0 and 1.
+            is left out is the model's own or its backbone's. A model that has none, and is not of
+            transformers, takes pixels between 0 and 1.
 
     Examples:
         >>> import graphattn as ga
@@ -163,23 +79,22 @@ def save(
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"save takes an nn.Module and then a path, got a {type(model).__name__}")
-    if not isinstance(preprocessing, Preprocessing):
-        preprocessing = Preprocessing.from_dict(stated_input(model) | dict(preprocessing or {}))
-    try:
-        count = _probe(model, preprocessing).shape[-1]
-    except RuntimeError as error:
-        raise InputError(f"the model cannot take the images of {preprocessing}: {error}") from None
-    given = getattr(model, "classes", range(count)) if classes is None else classes
-    names = [given] if isinstance(given, str) else [str(name) for name in given]
-    if not len(names) == len(set(names)) == count:
-        raise InputError(
-            f"the model has {count:,} outputs, so classes needs as many different names, "
-            f"got {len(set(names)):,} in {len(names):,}"
-        )
-    classifier, file = ImageClassifier.adopt(model, names, preprocessing), Path(path).expanduser()
+    file = _destination(Path(path).expanduser())
+    view, output = _input_of(model, preprocessing), None
+    if view:
+        try:
+            with torch.no_grad():
+                output = output_for(model, torch.zeros(1, view.channels, *view.size))
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if preprocessing:
+                raise InputError(f"the model cannot take the images of {view}: {error}") from None
+            view = None  # a part of it takes such images, but the whole takes something else
+    names = _names(model, classes, output.shape[1:] if isinstance(output, Tensor) else None)
+    stored: Any = ImageClassifier.adopt(model, names, view).model if view else unnamed(model)
+    header = {"model": stored.spec(), "classes": names, "preprocessing": view and view.to_stored()}
     file.parent.mkdir(parents=True, exist_ok=True)
-    classifier.write(file / MODEL_FILE if file.is_dir() else file)
-    if classifier.describe()["model"]["name"] == OWN:
+    write_archive(file, "model", header, stored.state_dict())
+    if stored.spec()["name"] == OWN:
         warnings.warn(
             f"{file} holds the weights, but only your code can build this {type(model).__name__}: "
             "ga.load needs model=, and predict and export cannot use it",
@@ -187,20 +102,46 @@ def save(
         )
 
 
-def stated_input(model: Any) -> dict[str, Any]:
-    """What a model says of its input: the fields of `Preprocessing`, and `channels`, if known."""
-    if isinstance(getattr(model, "preprocessing", None), Preprocessing):
-        return asdict(model.preprocessing)
-    if hasattr(model, "settings") and hasattr(model, "spec"):
-        return {"size": model.settings.img_size, "channels": model.settings.in_chans}
-    if published := getattr(model, "pretrained_cfg", None):
-        size = getattr(getattr(model, "patch_embed", None), "img_size", None)
-        return {"size": size or published["input_size"][1:]} | {
-            key: published[key] for key in ("mean", "std")
-        }
-    if isinstance(size := getattr(getattr(model, "config", None), "image_size", None), int):
-        return {"size": size}
-    return {}
+def _destination(path: Path) -> Path:
+    file = path / MODEL_FILE if path.is_dir() else path
+    of_a_run = (MODEL_FILE, CHECKPOINT_FILE, SPLIT_FILE, CONFIG_FILE, METRICS_FILE)
+    if file.name.lower() in of_a_run and is_run(file.parent):
+        raise InputError(f"{file} belongs to a run, and is not replaced; give another file's name")
+    if path.is_dir() and file.exists() and not is_archive(file):
+        raise InputError(f"{file} is another library's, and is not replaced; give a file's name")
+    return file
+
+
+def _input_of(
+    model: nn.Module, given: Preprocessing | Mapping[str, Any] | None
+) -> Preprocessing | None:
+    if isinstance(given, Preprocessing):
+        return given
+    declared, given = declared_input(model), dict(given or {})
+    steps = declared.steps | given
+    if given.keys() & {"mean", "std"} and declared.steps.get("floats") == "raw":
+        untouched = {*declared.steps["mean"]} == {0} and {*declared.steps["std"]} == {1}
+        steps |= {"floats": "normalised" if untouched else "pixels"} | given
+    unstated = not steps.keys() & {"mean", "std"}
+    if unstated and (declared.pretrained or is_transformers_image_model(model)):
+        raise InputError(f"this {type(model).__name__} declares no normalisation; give {REMEDY}")
+    return Preprocessing.from_dict(steps) if given or "size" in steps else None
+
+
+def _names(
+    model: nn.Module, classes: Sequence[str] | None, shape: Sequence[int] | None
+) -> list[str]:
+    """`shape` is that of one image's output, if that is a tensor: logits, or a map of each."""
+    if classes is None:
+        named = declared_classes(model, shape[0]) if shape else None
+        return [*(named or map(str, range(shape[0] if shape and len(shape) == 1 else 0)))]
+    names = [classes] if isinstance(classes, str) else [str(name) for name in classes]
+    if len(set(names)) < len(names) or (shape and len(names) not in (shape[0], shape[-1])):
+        raise InputError(
+            f"the model has {shape[0] if shape else len(names):,} outputs, so classes needs as "
+            f"many different names, got {len(set(names)):,} in {len(names):,}"
+        )
+    return names
 
 
 def read_model_file(run: str | Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -239,4 +180,28 @@ def load(run: str | Path, *, backend: str = "auto", model: nn.Module | None = No
         >>> model.classes[model(model.read_image("boot.png")).argmax()]  # doctest: +SKIP
         'Ankle boot'
     """
-    return ImageClassifier.rebuild(*read_model_file(run), backend, model).for_use(model)
+    header, weights = read_model_file(run)
+    restored = restore_model(header["model"], weights, backend, model)
+    loaded = restored if model is None else model.eval()
+    view = header["preprocessing"] and Preprocessing.from_stored(header["preprocessing"])
+    added = {"classes": tuple(header["classes"]), "preprocessing": view}
+    added["read_image"] = view.read if view else _no_steps
+    added["_origin"] = _origin(Path(run).expanduser().resolve(), view.scales if view else Scales())
+    vars(loaded).update({k: v for k, v in added.items() if k not in loaded._modules})
+    return loaded
+
+
+def _origin(path: Path, scales: Scales) -> Origin:
+    with suppress(InputError):
+        return Origin(
+            str(path),
+            scales,
+            read_archive((path if path.is_dir() else path.parent) / SPLIT_FILE, "split"),
+        )
+    return Origin(str(path), scales)
+
+
+def _no_steps(image: object) -> NoReturn:
+    raise InputError(
+        "the model was saved without its input; give ga.save preprocessing={'size': …}"
+    )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from graphattn.errors import InputError
 from graphattn.vision.data.torch_datasets import read_torch_datasets
+from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.training import progress, runs
 from graphattn.vision.training.preparation.resolve import as_stored
 from graphattn.vision.training.reporter import Reporter
@@ -28,6 +29,7 @@ def train(
     output: str | Path | None = None,
     *,
     classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing | Mapping[str, Any] | None = None,
     config: str | Path | None = None,
     resume: str | Path | bool | None = None,
     reporter: Reporter | None = None,
@@ -41,18 +43,20 @@ def train(
         model: A name as `--model` takes it, a dict of `name` and options, or an `nn.Module` from
             images to logits, which is trained in place.
         data: What `--data` takes, a torch `Dataset` of (image, label), or a pair of them for
-            training and validation. Images are PIL images, arrays or tensors, not normalised.
+            training and validation. Images are PIL images, arrays or tensors.
         output: A new or empty folder. By default, a new one under `runs/`.
         classes: The names of a `Dataset`'s labels. By default its `classes`, or the labels.
+        preprocessing: The steps from a file to the model's input, as in `save`, where neither the
+            `Dataset`'s transform nor the module declares them.
         config: A TOML file of settings, which the arguments override.
         resume: A run to continue, or `True` to continue `output` if it has begun. Give a `Dataset`
             or a module of your own again.
-        reporter: Hears the progress, which is then not shown. `training.Reporter()` is silent.
+        reporter: Hears the progress, which is then not shown. `ga.training.Reporter()` is silent.
         **settings: Any setting or flag, such as `epochs=5`, `pattern="cross"`, `recipe="gha"` or
-            `augment={"flip": False}`.
+            `augment={"flip": True}`.
 
     Returns:
-        An object with `model` (the best epoch's, as `load` gives it), `history` (each epoch's
+        An object with `model` (the kept epoch's, as `load` gives it), `history` (each epoch's
             metrics), `best` (that epoch's) and `folder`.
 
     Raises:
@@ -68,6 +72,10 @@ def train(
     if not (module is not None or isinstance(model, str | Mapping | None)):
         raise InputError(f"model is a name or an nn.Module, got {model!r}")
     named = isinstance(data, str | os.PathLike | None)
+    if not isinstance(preprocessing, Preprocessing | Mapping | None):
+        raise InputError(
+            f"preprocessing is a dict such as {{'mean': …, 'std': …}}, got {preprocessing!r:.80}"
+        )
     if named and classes is not None:
         raise InputError("classes names a Dataset's labels; files and arrays bring their own")
     settings |= {"model": model if module is None else None, "data": data if named else None}
@@ -83,7 +91,8 @@ def train(
     with ExitStack() as stack:
         reporter = reporter or stack.enter_context(progress.reporter())
         dataset = None if named else read_torch_datasets(data, classes)
-        given = runs.Given(module, dataset)
+        steps = asdict(preprocessing) if isinstance(preprocessing, Preprocessing) else preprocessing
+        given = runs.Given(module, dataset, steps)
         if resume:
             if config or "recipe" in changes:
                 whole = load_config(config, changes, reporter=reporter)
@@ -95,5 +104,5 @@ def train(
     if module is not None:
         outcome = replace(outcome, module=module)
         if outcome.lead:
-            outcome.model.eval()  # asking for it gives the caller's module the best epoch's weights
+            outcome.model.eval()  # asking for it gives the caller's module the kept epoch's weights
     return outcome

@@ -1,6 +1,6 @@
 """Using a trained run: on labelled data, and on single files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ import torch
 from graphattn.core.tensors.devices import pick_device
 from graphattn.errors import InputError, check_choice, check_count
 from graphattn.vision.data import Dataset
-from graphattn.vision.data.dataset import SPLITS
+from graphattn.vision.data.dataset import SPLITS, listed, plain_number
 from graphattn.vision.data.listing import images_under
 from graphattn.vision.data.torch_datasets import open_named
-from graphattn.vision.images.reading import UnreadableImage, read_image
-from graphattn.vision.images.scale import Scales
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.reading import UnreadableImage
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training.learning.scoring import Scorer, Scores
 from graphattn.vision.training.machine.world import World
@@ -38,6 +38,7 @@ def evaluate(
     data: str | Path | None = None,
     *,
     split: str | None = None,
+    classes: Sequence[str] | None = None,
     batch_size: int = 64,
     backend: str = "auto",
     device: str = "auto",
@@ -50,13 +51,20 @@ def evaluate(
         run: A run folder, or its `model.safetensors`.
         data: As for training. By default the run's own, divided as it was then.
         split: `train`, `val` or `test`. By default `val`, else `test`, else everything.
+        classes: The names of the labels 0, 1, 2…, for data that has only numbers.
     """
     reporter = reporter or Reporter()
     world = World(pick_device(device))
     classifier = load_classifier(run, backend=backend)
     classifier.model.to(world.device)
-    dataset, split = _choose(run, data, split, classifier.preprocessing.scales)
-    dataset = dataset.named_as(classifier.classes)
+    dataset, split = _choose(run, data, split, classifier.preprocessing)
+    if classes is not None:
+        dataset = dataset.named(classes)
+    elif all(_numbers(dataset.classes)) and not any(_numbers(classifier.classes)):
+        raise InputError(
+            f"{dataset.source} has only numbers for its classes, and the model has the names "
+            f"{listed(classifier.classes)}; give --classes with the names of 0, 1, 2… in order"
+        )
     images = dataset.relabelled(split, classifier.classes, "the model")
     part = "all" if len(dataset.splits) == 1 else f"the {split} split"
     for note in (*dataset.notes, f"Evaluating on {part} of {dataset.source}."):
@@ -70,15 +78,19 @@ def evaluate(
     return scores
 
 
+def _numbers(classes: Sequence[str]) -> list[bool]:
+    return [plain_number(name).isdecimal() for name in classes]
+
+
 def _choose(
-    run: str | Path, data: str | Path | None, asked: str | None, scales: Scales
+    run: str | Path, data: str | Path | None, asked: str | None, view: Preprocessing
 ) -> tuple[Dataset, str]:
     """The data, divided as the run divided it if it is the run's, and the split to score."""
     if data is None:
         if not (folder := run_of(run)):
             raise InputError(f"{run} does not say what it was trained on; give --data")
         data = folder.read_config().data
-    dataset = open_named(str(data), scales)
+    dataset = open_named(str(data)).for_model(view)
     past, doubts = recall(run, dataset)
     own = past is not None and past.is_of(dataset)
     if past and own:
@@ -124,17 +136,15 @@ def predict(
     predictions: list[Prediction] = []
     step = max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // (view.size[0] * view.size[1])))
     for start in range(0, len(paths), step):
-        readable, pixels = [], []
+        readable, inputs = [], []
         for path in paths[start : start + step]:
             try:
-                image = view.fit(read_image(path, view.decode_size, view.scales))
-                pixels.append(np.atleast_3d(np.asarray(image)))
+                inputs.append(view.read(path))
                 readable.append(path)
             except UnreadableImage as error:
                 problems.append(str(error))
         if readable:
-            inputs = view.normalize(torch.from_numpy(np.stack(pixels)))
-            probabilities, labels = model(inputs.to(place)).softmax(1).max(1)
+            probabilities, labels = model(torch.cat(inputs).to(place)).softmax(1).max(1)
             names = [classifier.classes[label] for label in labels.tolist()]
             predictions += map(Prediction, readable, names, probabilities.tolist())
     return predictions, problems

@@ -12,8 +12,12 @@ from graphattn.errors import InputError, by
 from graphattn.vision.data import Dataset
 from graphattn.vision.data.torch_datasets import open_named
 from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.models.classifier import ImageClassifier, is_stock
+from graphattn.vision.models.foreign import OWN
+from graphattn.vision.models.parts import modes_kept
 from graphattn.vision.models.size import count_parameters
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.store import origins_of
+from graphattn.vision.models.structure import difference, fingerprint
 from graphattn.vision.training.learning.learner import part_of
 from graphattn.vision.training.learning.loop import Loop
 from graphattn.vision.training.machine.device import (
@@ -29,16 +33,18 @@ from graphattn.vision.training.reporter import Reporter
 from graphattn.vision.training.settings.config import MACHINE_SETTINGS, Config
 from graphattn.vision.training.settings.files import flatten
 from graphattn.vision.training.storage.folder import Checkpoint, RunFolder, fresh_folder
+from graphattn.vision.training.storage.migration import migrate
 from graphattn.vision.training.storage.outcome import Outcome
 from graphattn.vision.training.storage.provenance import Provenance
-from graphattn.vision.training.storage.records import best_epoch, check_tensorboard
+from graphattn.vision.training.storage.records import check_tensorboard
 
 
 class Given(NamedTuple):
-    """What no setting can name: the caller's own model and data."""
+    """What no setting can name: the caller's own model, data and preprocessing."""
 
     module: nn.Module | None = None
     dataset: Dataset | None = None
+    steps: Mapping[str, Any] | None = None
 
 
 def train(
@@ -107,6 +113,10 @@ def _reopen(
     folder.lock()
     checkpoint = folder.read_checkpoint()
     first = Config.from_dict(checkpoint[0]["config"]) if checkpoint else folder.read_config()
+    if config.augment.flip == "colour":  # the recipe's, which the data has settled
+        config = config.model_copy(
+            update={"augment": config.augment.model_copy(update={"flip": first.augment.flip})}
+        )
     before, now = flatten(first.to_dict()), flatten(config.to_dict())
     for name in sorted((before.keys() | now.keys()) - set(MACHINE_SETTINGS)):
         if before.get(name) != now.get(name):
@@ -122,7 +132,7 @@ def _restore_model(loop: Loop, folder: RunFolder) -> None:
     """Write a lost model file again, if the checkpoint has the best epoch's weights."""
     history = loop.progress.history
     at_an_end = history and loop.progress.step == len(history) * loop.plan.steps_per_epoch
-    if at_an_end and best_epoch(history) is history[-1] and not folder.has_model():
+    if at_an_end and loop.progress.kept == len(history) and not folder.has_model():
         loop.kept.write(folder.model)
         loop.reporter.note(f"Restored {folder.model} from the checkpoint.")
 
@@ -132,7 +142,7 @@ def _check_model(loop: Loop, folder: RunFolder) -> None:
         loop.kept.write(last := folder.path / "last-epoch.safetensors")
         raise InputError(
             f"{folder.model} is missing or damaged, and the checkpoint is past the best epoch, "
-            f"{best_epoch(loop.progress.history)['epoch']}. The last epoch's model is now in {last}"
+            f"{loop.progress.kept}. The last epoch's model is now in {last}"
         )
 
 
@@ -147,37 +157,84 @@ def _prepare(
     """Everything that can refuse the settings, before anything is written."""
     check_tensorboard(config)
     reporter = reporter if reporter and world.lead else Reporter()
-    module, dataset = given
+    module, dataset, steps = given
     if dataset:
         config = config.model_copy(update={"data": dataset.source})
     config = config if checkpoint else inherit(config, reporter)
-    scales = checkpoint and Preprocessing.from_dict(checkpoint[0]["preprocessing"]).scales
-    dataset = dataset or open_named(config.data, scales or None)
-    task = reopen_task(config, past, dataset) if checkpoint else open_task(config, dataset)
-    if len(set(world.gather(task.checksum()))) > 1:
+    dataset = dataset or open_named(config.data)
+    if checkpoint:
+        task = _same_task(config, checkpoint[0], past, dataset)
+    else:
+        task = open_task(config, dataset, [] if module is None else origins_of(module))
+    if len(set(world.gather(task.checksum))) > 1:
         raise InputError(f"{config.data} does not hold the same images on every machine")
     if checkpoint:
-        header, tensors = checkpoint
-        if header["data_checksum"] != task.checksum():
-            raise InputError(
-                f"{config.data} is not the data that this run began with: images were added, "
-                "removed, renamed or relabelled. Restore them, or start a new run with --finetune"
-            )
-        if past and task.provenance.teacher not in (None, past.teacher):
-            raise InputError(
-                "the teacher is not the model that this run began with. Restore it, or start a "
-                "new run with --finetune"
-            )
         config = config.model_copy(update={"data": task.dataset.source})
-        weights = part_of(tensors, "model")
-        classifier = ImageClassifier.rebuild(header, weights, config.backend, module)
+        classifier = _same_model(config, checkpoint, given)
     else:
         world.seed(config.seed)
-        config, classifier = resolve(config, task, reporter, module)
-    loop = Loop(config, task, classifier, world, reporter)
+        config, classifier = resolve(config, task, reporter, module, steps)
+    task = task.in_order(classifier.classes)
+    loop = Loop(config, task, classifier, world, reporter, given=module is not None)
     if checkpoint:
         loop.restore(checkpoint)
     return loop
+
+
+def _same_task(
+    config: Config, header: dict[str, Any], past: Provenance | None, dataset: Dataset
+) -> Task:
+    past = migrate(header, past, dataset)
+    view = Preprocessing.from_stored(header["preprocessing"])
+    task = reopen_task(config, past, dataset.for_model(view))
+    if header["data_checksum"] not in (None, task.checksum) or {*header["classes"]} != {
+        *task.classes
+    }:
+        raise InputError(
+            f"{config.data} is not the data that this run began with: images were added, "
+            "removed, renamed or relabelled. Restore them, or start a new run with --finetune"
+        )
+    if past and task.provenance.teacher not in (None, past.teacher):
+        raise InputError(
+            "the teacher is not the model that this run began with. Restore it, or start a "
+            "new run with --finetune"
+        )
+    return task
+
+
+def _same_model(config: Config, checkpoint: Checkpoint, given: Given) -> ImageClassifier:
+    """The checkpoint's model, in the caller's module if that is still the one that it came from."""
+    header, weights, module = checkpoint[0], part_of(checkpoint[1], "model"), given.module
+    view = Preprocessing.from_stored(header["preprocessing"])
+    if (
+        Preprocessing.from_dict(
+            {**view.to_stored(), "channels": view.channels, **(given.steps or {})}
+        )
+        != view
+    ):
+        raise InputError(f"preprocessing cannot change in a resume; the run has {view}")
+    if module is None:
+        return ImageClassifier.rebuild(header, weights, config.backend)
+    before = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+    with modes_kept(module), ExitStack() as undo:
+        undo.callback(module.load_state_dict, before)
+        classifier = ImageClassifier.rebuild(header, weights, module=module)
+        if "fingerprint" in header:
+            edit = difference(
+                fingerprint(classifier.model, classifier.image_shape), header["fingerprint"]
+            )
+        elif (name := header["model"]["name"]) != OWN:
+            stock = ImageClassifier.rebuild(header, weights)
+            edit = None if is_stock(module, stock.model) else f"it is no unaltered {name}"
+        else:
+            edit = None
+        if edit:
+            raise InputError(
+                f"the module is not the one that this run began with: {edit}. Undo the edit, or "
+                "train it in another folder"
+            )
+        undo.pop_all()
+    return classifier
 
 
 def _run(loop: Loop, folder: RunFolder) -> Outcome:
@@ -188,7 +245,7 @@ def _run(loop: Loop, folder: RunFolder) -> Outcome:
         *task.dataset.notes,
         f"{task.dataset.source}: {len(task.classes):,} classes, {len(task.train):,} training and "
         f"{len(task.val):,} {task.split} images, read as {by(view.size)} "
-        f"{'grey' if view.channels == 1 else 'colour'}"
+        f"{({1: 'grey', 3: 'colour'}).get(view.channels, f'in {view.channels} bands')}"
         f"{', mirrored at random' if config.augment.flip else ''}.",
         _census(task),
         f"{config.model['name']}: {parameters / 1e6:.2f} M parameters, on {place}, "

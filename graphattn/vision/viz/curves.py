@@ -26,7 +26,7 @@ def draw_curves(
         values = [line[key] for line in history]
         axes.plot(epochs, values, color=colour, label=label, marker="." if len(epochs) < 60 else "")
 
-    label = f"best: {best['val_top1']:.2f}% at epoch {best['epoch']}"
+    label = f"kept: {best['val_top1']:.2f}% at epoch {best['epoch']}"
     accuracy.plot(best["epoch"], best["val_top1"], "o", color="black", mfc="none", label=label)
     for axes, title in ((losses, "Loss"), (accuracy, "Top-1 accuracy (%)")):
         axes.set(title=title, xlabel="epoch")

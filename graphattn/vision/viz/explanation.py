@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from graphattn.errors import by
+from graphattn.vision.images.memory import as_picture
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.images.reading import read_image
 from graphattn.vision.viz.drawing import save_figure
@@ -27,10 +28,12 @@ _RED, _YELLOW = "#ff2d2d", "#ffd400"
 def backdrop(path: str | Path, preprocessing: Preprocessing) -> Image.Image:
     """The part of an image file that the model sees, in more detail where the file has more."""
     image = read_image(path, _BACKDROP_SIDE)
+    if not isinstance(image, Image.Image):  # of more than 8 bits: shown from its least to its most
+        image = as_picture(np.interp(image, (image.min(), image.max()), (0, 255)).astype(np.uint8))
     height, width = preprocessing.size
     times = min(image.height // height, image.width // width, _BACKDROP_SIDE // max(height, width))
     size = (height * max(times, 1), width * max(times, 1))
-    return dataclasses.replace(preprocessing, size=size).fit(image).convert("RGB")
+    return as_picture(dataclasses.replace(preprocessing, size=size).fit(image)).convert("RGB")
 
 
 def draw_explanation(

@@ -6,12 +6,12 @@ from torch.nn import functional as F
 
 from graphattn.errors import InputError
 from graphattn.vision.data.dataset import listed
-from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.colour import LUMA
+from graphattn.vision.images.preprocessing import REMEDY, Preprocessing
 from graphattn.vision.models import baseline
-from graphattn.vision.models.store import ImageClassifier, load_classifier
+from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training.settings.config import Distill
-
-_LUMA = (0.299, 0.587, 0.114)  # as Pillow turns colour grey
 
 
 class Teacher:
@@ -28,13 +28,23 @@ class Teacher:
         self.outputs = torch.tensor([outputs[label] for label in student.classes], device=device)
         self.model = teacher.model.to(device).eval()
         self.view = teacher.preprocessing
+        channels = {self.view.channels, self.student_view.channels}
+        if len(channels) > 1 and channels != {1, 3}:
+            raise InputError(
+                f"the teacher {name} takes {self.view.channels} bands, unlike the data"
+            )
+        if (self.view.floats == "raw") != (self.student_view.floats == "raw"):
+            raise InputError(
+                f"of the teacher {name} and the data, only one has pixels, and the steps between "
+                f"those and the other's numbers are not known; for a Dataset, give {REMEDY}"
+            )
 
     @torch.no_grad()
     def logits(self, inputs: Tensor) -> Tensor:
         """The teacher's logits for the student's classes."""
         pixels = self.student_view.restore(inputs)
         if pixels.shape[1] > self.view.channels:
-            pixels = (pixels * pixels.new_tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+            pixels = (pixels * pixels.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
         if pixels.shape[2:] != self.view.size:
             pixels = F.interpolate(pixels, self.view.size, mode="bilinear", antialias=True)
         logits: Tensor = self.model(self.view.standardize(pixels))  # grey broadcasts to colour

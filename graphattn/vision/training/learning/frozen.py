@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.vision.data.loading import Batch, Batches, Job
-from graphattn.vision.models.parts import head_of
 
 
-def features_of(model: nn.Module, inputs: Tensor) -> Tensor | None:
+def features_of(model: nn.Module, head: nn.Module, inputs: Tensor) -> Tensor | None:
     """What the model gives its head, or None if the logits are more than the head's output."""
-    head, calls = head_of(model), []
+    calls = []
     with head.register_forward_hook(lambda _, given, made: calls.append((given[0], made))):
         logits = model(inputs)
     whole = len(calls) == 1 and torch.equal(calls[0][1], logits)
@@ -32,6 +31,7 @@ class Features:
     def compute(
         self,
         model: nn.Module,
+        head: nn.Module,
         device: torch.device,
         batch_size: int,
         workers: int | None,
@@ -46,7 +46,7 @@ class Features:
                     alone = {row: self.batches[Job(rows[[row]])] for row in job.rows.tolist()}
                     self.problems |= {row: b.skipped[0] for row, b in alone.items() if b.skipped}
                 if len(inputs):
-                    features = features_of(model.eval(), inputs.to(device))
+                    features = features_of(model.eval(), head, inputs.to(device))
                     assert features is not None
                     if not len(self.table):
                         self.table = features.new_zeros(len(rows), *features.shape[1:])

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from graphattn.errors import InputError, by
 from graphattn.vision.data.loading import Batch
-from graphattn.vision.models.parts import head_of
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.parts import modes_kept, resting_parts
 from graphattn.vision.training.learning.distill import Teacher
 from graphattn.vision.training.learning.frozen import features_of
 from graphattn.vision.training.learning.optimizer import (
@@ -50,14 +50,16 @@ class Learner:
         self.config, self.world = config, world
         model: Any = classifier.model.to(world.device)
         self.model: nn.Module = model
+        self.head, self.resting = classifier.head, resting_parts(model)
         self.averaged: nn.Module = copy.deepcopy(model) if config.ema_decay else model
         self.teacher = Teacher(config.distill, classifier, world.device) if config.distill else None
         self.scaler = torch.GradScaler(world.device.type, enabled=config.precision == "float16")
         view = classifier.preprocessing
         inputs = torch.zeros(1, view.channels, *view.size, device=world.device)
         with ExitStack() as undo:  # the model may be the caller's
+            undo.enter_context(modes_kept(model))
             self._fit_out(undo)
-            self.optimizer = make_optimizer(self.model, config)
+            self.optimizer = make_optimizer(self.model, self.head, config)
             try:
                 self._rehearse(inputs, len(classifier.classes), steady and not self.teacher)
             except RuntimeError as error:
@@ -74,7 +76,13 @@ class Learner:
                 raise InputError("grad_checkpointing needs a model with set_grad_checkpointing()")
             model.set_grad_checkpointing(True)
             undo.callback(model.set_grad_checkpointing, False)
-        learning = set((head_of(model) if self.config.freeze else model).parameters())
+        trained = self.head if self.config.freeze else model
+        if trained is None:
+            raise InputError(
+                "freeze trains the layer that makes the logits, and no linear layer or convolution "
+                "does; give the module a method get_classifier() that returns the part to train"
+            )
+        learning = set(trained.parameters())
         for parameter in model.parameters():
             if parameter.requires_grad and parameter not in learning:
                 undo.callback(parameter.requires_grad_(False).requires_grad_, True)
@@ -92,9 +100,10 @@ class Learner:
         """
         with self.autocast():
             self.model.eval()
-            features = features_of(self.model, inputs) if self.config.freeze and steady else None
+            head = self.head if self.config.freeze and steady else None
+            features = None if head is None else features_of(self.model, head, inputs)
             self.on_features = features is not None
-            stepped = head_of(self.model) if self.on_features else self.model
+            stepped = self.model if head is None or features is None else head
             self.parallel = DistributedDataParallel(stepped) if self.world.size > 1 else None
             self.forward = self.parallel or stepped
             logits = self.forward(inputs if features is None else features)
@@ -116,6 +125,8 @@ class Learner:
         self.optimizer.zero_grad()
         if self.model.training == self.config.freeze:  # frozen batch norms keep their statistics
             self.model.train(not self.config.freeze)
+            for part in self.resting:
+                part.eval()
         result = StepResult([], [], [])
         for number, (seed, (inputs, targets, problems)) in enumerate(parts, 1):
             size = len(inputs)
@@ -123,7 +134,10 @@ class Learner:
                 inputs, targets = inputs.new_zeros(2, *inputs.shape[1:]), targets.new_zeros(2)
             self.world.seed(seed)
             waits = number < self.config.accumulate
-            with self.parallel.no_sync() if self.parallel and waits else nullcontext():
+            with (
+                self.parallel.no_sync() if self.parallel and waits else nullcontext(),
+                _lone_image(self.model) if size == 1 else nullcontext(),
+            ):
                 loss = self._loss(inputs.to(self.world.device), targets.to(self.world.device))
                 self.scaler.scale(loss * (size * self.world.size / batch_size)).backward()
             result.losses.append(loss.detach())
@@ -188,6 +202,20 @@ def part_of(tensors: Mapping[str, Tensor], part: str) -> dict[str, Tensor]:
     """The tensors named `PART/NAME`, by name."""
     prefix = f"{part}/"
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+
+
+@contextmanager
+def _lone_image(model: nn.Module) -> Iterator[None]:
+    """A batch norm that would see one value a channel uses its running statistics."""
+
+    def choose(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        norm.training = inputs[0].numel() > inputs[0].shape[1]
+
+    with modes_kept(model), ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+                hooks.enter_context(module.register_forward_pre_hook(choose))
+        yield
 
 
 def _match_strides(parameter: Tensor) -> RemovableHandle:

@@ -9,12 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from graphattn.vision.data.augment import Augmenter, ImageByImage
+from graphattn.vision.data.augment import Augmenter
 from graphattn.vision.data.loading import Batches
 from graphattn.vision.data.survey import refuse_many
-from graphattn.vision.data.torch_datasets import varies
-from graphattn.vision.models.parts import head_of
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.structure import fingerprint
 from graphattn.vision.training.learning.frozen import Features
 from graphattn.vision.training.learning.learner import Learner, StepResult
 from graphattn.vision.training.learning.optimizer import learning_rate
@@ -28,7 +27,7 @@ from graphattn.vision.training.reporter import Reporter
 from graphattn.vision.training.settings.config import Config
 from graphattn.vision.training.storage.folder import Checkpoint, RunFolder
 from graphattn.vision.training.storage.outcome import Outcome
-from graphattn.vision.training.storage.records import Records, best_epoch
+from graphattn.vision.training.storage.records import Records, epoch_to_keep
 
 # Reading a loss makes the host wait for the device, so a GPU's are read several at a time.
 STEPS_UNREAD = {"cpu": 1, "cuda": 10, "mps": 10}
@@ -36,10 +35,14 @@ STEPS_UNREAD = {"cpu": 1, "cuda": 10, "mps": 10}
 
 @dataclass
 class Progress:
-    """How far a run has come. `loss`, `images` and `skipped` add up over the current epoch."""
+    """How far a run has come. `loss`, `images` and `skipped` add up over the current epoch.
+
+    `kept` is the epoch that the model file holds.
+    """
 
     step: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)
+    kept: int = 0
     loss: float = 0.0
     images: int = 0
     skipped: list[str] = field(default_factory=list)
@@ -55,19 +58,21 @@ class Loop:
         classifier: ImageClassifier,
         world: World,
         reporter: Reporter,
+        given: bool = False,
     ) -> None:
+        """`given` says that the model is the caller's, who may edit it before a resume."""
+        self.given = given
         self.config, self.task, self.world, self.reporter = config, task, world, reporter
         self.plan = Plan(config, len(task.train), world)
-        steady = config.augment.changes_nothing and not varies(task.train)
+        steady = config.augment.changes_nothing and not task.train.varies
         self.learner = Learner(config, classifier, world, steady)
         self.kept = replace(classifier, model=self.learner.averaged)
-        view, kind = classifier.preprocessing, ImageByImage if config.seeding == 1 else Augmenter
-        augmenter = kind(config.augment, view, len(task.classes))
+        view = classifier.preprocessing
+        augmenter = Augmenter(config.augment, view, len(task.classes))
         self.batches = Batches(task.train, view, augmenter, world.device)
         self.part_size = math.ceil(config.batch_size / self.plan.part_count)
         self.scorer = Scorer(self.kept, task.val, world, self.part_size, config.workers)
         self.progress = Progress()
-        self.data_checksum = task.checksum()
         self.stop = StopRequest(patient=world.size > 1)
         self.named: set[str] = set()
 
@@ -90,17 +95,20 @@ class Loop:
                 if is_out_of_memory(error):
                     self._out_of_memory(error)
                 raise
-            self._write(lambda: self.records.update(self.progress.history, final=True))
+            self._record(final=True)
             if any(self.world.gather(self.stop.signal)):  # or the caller's next run would start
                 self._interrupted()
-        return Outcome(folder.path, self.progress.history, self.task.split, self.world.lead)
+        history, kept = self.progress.history, self.progress.kept
+        return Outcome(folder.path, history, self.task.split, kept, self.world.lead)
 
     def _train(self) -> None:
         source: Batches | Features = self.batches
         if self.learner.on_features and len(self.progress.history) < self.config.epochs:
             self.reporter.note("Computing the frozen model's features, once.")
             source = self._features(self.batches)
-            self.scorer.model = head_of(self.kept.model)
+            head = self.kept.head if self.config.ema_decay else self.learner.head
+            assert head is not None
+            self.scorer.model = head
             self.scorer.source = self._features(self.scorer.batches)
         while len(self.progress.history) < self.config.epochs:
             started = time.monotonic()
@@ -114,10 +122,10 @@ class Loop:
                 self._interrupted()
 
         features, device = Features(batches), self.world.device
+        model, head = self.learner.model, self.learner.head
+        assert head is not None
         with self.learner.autocast():
-            features.compute(
-                self.learner.model, device, self.part_size, self.config.workers, after_batch
-            )
+            features.compute(model, head, device, self.part_size, self.config.workers, after_batch)
         return features
 
     def _train_epoch(self, source: Batches | Features) -> None:
@@ -185,12 +193,13 @@ class Loop:
             "lr": learning_rate(self.config, progress.step - 1, self.plan.steps),
             "skipped": len(progress.skipped) + len(self._name(scores.skipped)),
         }
-        self.progress = Progress(progress.step, [*progress.history, metrics])
+        history = [*progress.history, metrics]
+        self.progress = Progress(progress.step, history, epoch_to_keep(history, self.task.split))
         # The model goes first: if the checkpoint never follows, a resume writes it again.
-        if best_epoch(self.progress.history) is metrics:
+        if self.progress.kept == len(history):
             self._write(lambda: self.kept.write(self.folder.model))
         self._save()
-        self._write(lambda: self.records.update(self.progress.history))
+        self._record()
         return metrics
 
     def _name(self, problems: list[str]) -> list[str]:
@@ -205,14 +214,19 @@ class Loop:
         header = {
             **self.kept.describe(),
             "config": self.config.to_dict(),
-            "data_checksum": self.data_checksum,
+            "data_checksum": self.task.checksum,
             "progress": asdict(self.progress),
             "scaler": self.learner.scaler.state_dict(),
         }
         if not all(parameter.isfinite().all() for parameter in self.learner.model.parameters()):
             self._diverged("weight")
+        if self.given:
+            header["fingerprint"] = fingerprint(self.learner.model, self.kept.image_shape)
         self._write(lambda: self.folder.write_checkpoint((header, self.learner.state())))
         self.saved_at = time.monotonic()
+
+    def _record(self, final: bool = False) -> None:
+        self._write(lambda: self.records.update(self.progress.history, self.progress.kept, final))
 
     def _write(self, action: Callable[[], None]) -> None:
         try:
@@ -222,7 +236,7 @@ class Loop:
 
     def _interrupted(self) -> NoReturn:
         self._save()
-        self._write(lambda: self.records.update(self.progress.history, final=True))
+        self._record(final=True)
         message = f"Stopped and saved after step {self.progress.step:,} of {self.plan.steps:,}."
         signal = max(self.world.gather(self.stop.signal))
         raise Stopped(message, self.folder.path, signal, lead=self.world.lead)
@@ -239,7 +253,7 @@ class Loop:
         raise Stopped(f"error: {place}. {remedy}.", self.folder.path) from error
 
     def _diverged(self, what: str) -> NoReturn:
-        self._write(lambda: self.records.update(self.progress.history, final=True))
+        self._record(final=True)
         message = (
             f"error: a non-finite {what} after {self.progress.step:,} steps. {self.folder.path} "
             f"keeps the last good state. Train again with an lr below {self.config.lr:g}"

@@ -13,10 +13,10 @@ from graphattn.vision.training.learning.muon import Muon
 from graphattn.vision.training.settings.config import Config
 
 
-def make_optimizer(model: Any, config: Config) -> Optimizer:
+def make_optimizer(model: Any, head: nn.Module | None, config: Config) -> Optimizer:
     """No decay on biases, norms and the tables that the model names."""
     exempt: set[str] = getattr(model, "no_weight_decay", set)()
-    hidden = hidden_matrices(model) if config.optimizer == "muon" else set()
+    hidden = hidden_matrices(model, head) if config.optimizer == "muon" else set()
     groups: list[dict[str, Any]] = [
         {"params": [], "weight_decay": decay} for decay in (config.weight_decay, 0.0)
     ]
@@ -63,10 +63,13 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Tensor]
 def load_optimizer_state(
     optimizer: Optimizer, model: nn.Module, state: Mapping[str, Tensor]
 ) -> None:
-    """The inverse of `optimizer_state`."""
+    """The inverse of `optimizer_state`. A weight that had the other optimiser starts afresh."""
+    matrices = set(optimizer.param_groups[-1]["params"] if isinstance(optimizer, Muon) else ())
     for path, value in state.items():
         name, _, key = path.rpartition("/")
         parameter = model.get_parameter(name)
+        if (key == "momentum") != (parameter in matrices):
+            continue
         if key == "step":
             value = value.to(parameter.device if optimizer.defaults["fused"] else "cpu", copy=True)
         else:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from graphattn.vision.data.collection import Images, Indices
 from graphattn.vision.data.loading import Batches, Job
 from graphattn.vision.data.survey import refuse_many
-from graphattn.vision.models.store import ImageClassifier
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.training.learning.frozen import Features
 from graphattn.vision.training.machine.world import World
 

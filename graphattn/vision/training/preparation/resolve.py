@@ -2,20 +2,20 @@
 
 import statistics
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from graphattn.core.graphs.builders.stored import as_trained
 from graphattn.errors import InputError, by
-from graphattn.vision.data.survey import Survey, survey
 from graphattn.vision.models import PRESETS, baseline, huggingface, preset_name
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.models.foreign import OWN
 from graphattn.vision.models.parts import hidden_matrices
 from graphattn.vision.models.presets import graph_data, pattern_data
-from graphattn.vision.models.store import ImageClassifier
 from graphattn.vision.training.preparation import starting
+from graphattn.vision.training.preparation.inputs import describe_values, gives_floats
 from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.reporter import Reporter
 from graphattn.vision.training.settings.config import NOT_MODEL_OPTIONS, Config
@@ -44,30 +44,26 @@ def inherit(config: Config, reporter: Reporter) -> Config:
 
 
 def resolve(
-    config: Config, task: Task, reporter: Reporter | None = None, module: nn.Module | None = None
+    config: Config,
+    task: Task,
+    reporter: Reporter | None = None,
+    module: nn.Module | None = None,
+    steps: Mapping[str, Any] | None = None,
 ) -> tuple[Config, ImageClassifier]:
     """Settings that mean the same from any folder, and the model with its first weights."""
-    found = survey(task.train)
-    options, classifier = _start(config, task, found, reporter or Reporter(), module)
-    view = replace(classifier.preprocessing, scales=task.dataset.scales)
-    classifier = replace(classifier, preprocessing=view)
+    options, classifier = _start(config, task, steps or {}, reporter or Reporter(), module)
+    if reporter and (task.survey.has_floats or not task.survey.pixels):
+        reporter.note(describe_values(classifier.preprocessing))
     name = classifier.describe()["model"]["name"]
-    sides = [max(m.flatten(1).shape) for m in hidden_matrices(classifier.model)]
+    sides = [max(m.flatten(1).shape) for m in hidden_matrices(classifier.model, classifier.head)]
     config = config.model_copy(update={"model": {"name": name} | options}).with_defaults(
         pretrained=config.pretrained or bool(config.finetune and name not in PRESETS),
         width=statistics.median(sides or [1]),
     )
 
-    size, given = classifier.preprocessing.size, config.augment
-    augment = {
-        "shift": 0 if given.random_crop or config.freeze else min(size) // 28,
-        # Grey images of unknown kind are often writing, which mirroring would change.
-        "flip": found.channels == 3 if task.dataset.flip is None else task.dataset.flip,
-    }
-    augment["flip"] &= not config.freeze
-    augment |= given.model_dump(exclude_none=True)
-    if augment["shift"] >= min(size):
-        raise InputError(f"augment.shift ({given.shift}) would move {by(size)} images out of sight")
+    size = classifier.preprocessing.size
+    untouched = config.freeze or (module is not None and gives_floats(task))
+    augment = _augment(config, task, size, untouched)
     settings = config.to_dict()
     settings |= {
         "data": task.dataset.source,
@@ -83,14 +79,34 @@ def resolve(
     return Config.from_dict(settings), classifier
 
 
+def _augment(config: Config, task: Task, size: tuple[int, int], untouched: bool) -> dict[str, Any]:
+    """The `[augment]` table. Mirroring changes what some images mean, so it must be asked for."""
+    given, channels = config.augment, task.survey.channels
+    augment = {
+        "shift": 0 if given.random_crop or untouched else min(size) // 28,
+        "flip": bool(task.dataset.flip) and not untouched,
+    } | given.model_dump(exclude_none=True)
+    if given.flip == "colour":
+        augment["flip"] = channels == 3 and task.dataset.flip is not False
+    if augment["shift"] >= min(size):
+        raise InputError(f"augment.shift ({given.shift}) would move {by(size)} images out of sight")
+    if given.has_policy and channels not in (1, 3):
+        raise InputError(f"auto_augment and rand_augment take 1 or 3 bands, got {channels}")
+    return augment
+
+
 def _start(
-    config: Config, task: Task, found: Survey, reporter: Reporter, module: nn.Module | None
+    config: Config,
+    task: Task,
+    steps: Mapping[str, Any],
+    reporter: Reporter,
+    module: nn.Module | None,
 ) -> tuple[dict[str, Any], ImageClassifier]:
     """The `[model]` table as plain data, and the model."""
     stored = as_stored({f"model.{key}": value for key, value in config.model.items()})
     options = {key.removeprefix("model."): value for key, value in stored.items()}
     if module is not None:
-        classifier = starting.adopted(config, module, task, found)
+        classifier = starting.adopted(config, module, task, steps)
         spec = classifier.describe()["model"]
         if spec["name"] == OWN and options.keys() <= {"name", "class"}:
             return {"class": spec["class"]}, classifier
@@ -98,17 +114,17 @@ def _start(
             raise InputError(
                 f"model.{wrong[0]} cannot apply to a module; set it where you make that"
             )
-        shown = spec.keys() - {"architecture", *NOT_MODEL_OPTIONS}
+        shown = spec.keys() - {"architecture", "conversion", *NOT_MODEL_OPTIONS}
         return {key: spec[key] for key in spec if key in shown}, classifier
 
     if config.finetune:
-        classifier = starting.from_run(config, config.finetune, options, task, reporter)
+        classifier = starting.from_run(config, config.finetune, options, task, steps, reporter)
     else:
         options = {"name": "pat_nano" if "pattern" in options else "gha_nano"} | options
         if config.pretrained and options["name"] != OWN:
-            classifier = starting.published(config, options, task, reporter)
+            classifier = starting.published(config, options, task, steps, reporter)
         else:
-            classifier = starting.untrained(config, options, task, found)
+            classifier = starting.untrained(config, options, task, steps)
     return options, classifier
 
 
@@ -121,7 +137,8 @@ def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
     def graph(given: Any) -> Any:
         each = given if isinstance(given, list | tuple) else [given]
-        return given if all(isinstance(g, str | dict) for g in each) else graph_data(graph=given)
+        plain = all(isinstance(g, str | dict) for g in each) and as_trained(each) == list(each)
+        return given if plain else graph_data(graph=given)
 
     ways: dict[str, Callable[[Any], Any]] = {
         "model.name": name,

@@ -1,54 +1,50 @@
 """The model that a training starts from: new, pretrained, another run's, or the caller's."""
 
 import zlib
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from graphattn.core.layers.bias import PatternBias
 from graphattn.errors import InputError, counted
-from graphattn.vision.data.survey import Survey
-from graphattn.vision.data.torch_datasets import TorchData
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models import PRESETS, baseline, huggingface
 from graphattn.vision.models.base import Classifier
-from graphattn.vision.models.parts import head_of
-from graphattn.vision.models.store import (
-    ImageClassifier,
-    build_model,
-    load_classifier,
-    stated_input,
-)
+from graphattn.vision.models.classifier import ImageClassifier, build_model
+from graphattn.vision.models.declared import Declared, declared_classes, declared_input
+from graphattn.vision.models.parts import output_for
+from graphattn.vision.models.store import load_classifier
+from graphattn.vision.training.preparation.inputs import choose_input, gives_floats
 from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.reporter import Reporter
 from graphattn.vision.training.settings.config import Config
+
+Steps = Mapping[str, Any]  # the caller's `preprocessing`
 
 # A model with no size of its own takes the data's, up to this side.
 LARGEST_LAPTOP_SIDE = 64
 LARGEST_BASELINE_SIDE = 224
 
 
-def untrained(
-    config: Config, options: dict[str, Any], task: Task, found: Survey
-) -> ImageClassifier:
-    size = config.img_size or _natural_size(options["name"], found.size)
-    channels = config.channels or found.channels
-    model = _build(config, options, task, size, channels)
-    if config.seeding > 1 and isinstance(model, Classifier):
+def untrained(config: Config, options: dict[str, Any], task: Task, given: Steps) -> ImageClassifier:
+    size = _natural_size(options["name"], task.survey.size)
+    view = choose_input(config, task, Declared({"size": size}), given)
+    model = _build(config, options, task, view)
+    if isinstance(model, Classifier):
         _draw_by_name(model)
-    preprocessing = Preprocessing(size, *found.moments[channels], config.center_crop)
-    return ImageClassifier(model, task.classes, preprocessing)
+    return ImageClassifier(model, task.classes, view)
 
 
-def _build(
-    config: Config, options: dict[str, Any], task: Task, size: tuple[int, int], channels: int
-) -> Any:
+def _build(config: Config, options: dict[str, Any], task: Task, view: Preprocessing) -> Any:
     shape: dict[str, Any] = {
         "num_classes": len(task.classes),
-        "img_size": size,
-        "in_chans": channels,
+        "img_size": view.size,
+        "in_chans": view.channels,
     }
     return build_model(**options, **shape, backend=config.backend)
 
@@ -72,7 +68,7 @@ def _draw_by_name(model: Classifier) -> None:
 
 
 def published(
-    config: Config, options: dict[str, Any], task: Task, reporter: Reporter
+    config: Config, options: dict[str, Any], task: Task, given: Steps, reporter: Reporter
 ) -> ImageClassifier:
     """Downloaded weights with their normalisation, under a head of zeros."""
     name = options["name"]
@@ -83,67 +79,74 @@ def published(
         )
     source = baseline if name.startswith(baseline.PREFIX) else huggingface
     size, mean, std = source.expected_input(name)
-    view = Preprocessing(config.img_size or size, mean, std, config.center_crop)
-    if config.channels not in (None, view.channels):
-        raise InputError(f"channels = {config.channels} contradicts {name}: it has {view.channels}")
-    model = _build(config, options, task, view.size, view.channels)
+    declared = Declared({"size": size, "mean": mean, "std": std}, pretrained=True)
+    view = choose_input(config, task, declared, given)
+    classifier = ImageClassifier(model := _build(config, options, task, view), task.classes, view)
     if lacking := model.load_pretrained():
         reporter.note(f"{name} lacks {counted(len(lacking), 'weight')}, such as {lacking[0]}.")
-    for parameter in head_of(model).parameters():
+    for parameter in () if classifier.head is None else classifier.head.parameters():
         nn.init.zeros_(parameter)
-    return ImageClassifier(model, task.classes, view)
+    return classifier
 
 
-def adopted(config: Config, module: nn.Module, task: Task, found: Survey) -> ImageClassifier:
-    """The caller's module as it is, normalised as it was trained, or else as a Dataset is."""
+def adopted(config: Config, module: nn.Module, task: Task, given: Steps) -> ImageClassifier:
+    """The caller's module as it is, with the input that it or its backbone declares."""
     if config.finetune:
         raise InputError("finetune contradicts a module; give model=ga.load(RUN) and no finetune")
     if config.backend != "auto":
         raise InputError("backend cannot apply to a module; choose it where you make the module")
-    stated = stated_input(module)
-    trained = hasattr(module, "preprocessing") or config.pretrained
-    if trained and "mean" in stated:
-        view = Preprocessing.from_dict(stated)
-        if config.channels not in (None, view.channels):
-            raise InputError(f"channels = {config.channels} contradicts the model's preprocessing")
-    else:
-        first = next((m for m in module.modules() if isinstance(m, nn.Conv2d)), None)
-        takes = stated.get("channels", first and first.in_channels)
-        channels = config.channels or (takes if takes in (1, 3) else found.channels)
-        floats = task.dataset.moments if isinstance(task.dataset, TorchData) else None
-        mean, std = (each[:channels] for each in floats or found.moments[channels])
-        own = {"size": _natural_size("", found.size)}
-        view = Preprocessing.from_dict(own | stated | {"mean": mean, "std": std})
-    crop = config.center_crop if "center_crop" in config.model_fields_set else view.crop
-    view = replace(view, size=config.img_size or view.size, crop=crop)
-    return ImageClassifier.adopt(module, task.classes, view)
+    declared = declared_input(module)
+    steps, found = dict(declared.steps), task.survey
+    backbone = declared.pretrained or (config.pretrained and "mean" in steps)
+    own = not (backbone or isinstance(module, Classifier))
+    as_given = own and gives_floats(task)
+    if "size" not in steps or declared.nested or (as_given and declared.any_size):
+        steps["size"] = found.size if gives_floats(task) else _natural_size("", found.size)
+    size = config.img_size or given.get("size") or steps["size"]
+    if declared.nested and "mean" in steps and not _runs(module, len(steps["mean"]), size):
+        steps = {"size": steps["size"]}  # it makes its backbone's input from other bands
+    if not steps.keys() & {"channels", "mean"} and len(found.moments) > 1:
+        either = (found.channels, 4 - found.channels)  # the data's, or else grey for colour
+        steps["channels"] = next((n for n in either if _runs(module, n, size)), found.channels)
+    declared = replace(declared, steps=steps, pretrained=declared.pretrained or config.pretrained)
+    view = choose_input(config, task, declared, given, own)
+    named = declared_classes(module, len(task.classes)) or ()
+    return ImageClassifier.adopt(
+        module, named if {*named} == {*task.classes} else task.classes, view
+    )
+
+
+@torch.no_grad()
+def _runs(module: nn.Module, channels: int, size: Any) -> bool:
+    with suppress(RuntimeError, ValueError, AssertionError):
+        output_for(module, torch.zeros(1, channels, *np.broadcast_to(size, 2).tolist()))
+        return True
+    return False
 
 
 def from_run(
-    config: Config, run: str, options: dict[str, Any], task: Task, reporter: Reporter
+    config: Config, run: str, options: dict[str, Any], task: Task, given: Steps, reporter: Reporter
 ) -> ImageClassifier:
     source = load_classifier(run, backend=config.backend)
     spec, steps = source.describe()["model"], source.preprocessing
-    fixed = {
-        "model.name": (options.get("name"), spec["name"]),
-        "channels": (config.channels, steps.channels),
-    }
-    for setting, (wanted, actual) in fixed.items():
-        if wanted not in (None, actual):
-            raise InputError(f"{setting} = {wanted!r} contradicts finetune: {run} has {actual!r}")
+    names = (spec["name"], getattr(source.model, "_source", None))
+    if options.get("name") not in (None, *names):
+        raise InputError(
+            f"model.name = {options['name']!r} contradicts finetune: {run} has {spec['name']!r}"
+        )
+    view = choose_input(config, task, Declared(asdict(steps), pretrained=True), given)
     model: Any = source.model
     if options.keys() - {"name"}:
         try:
             model = _altered(source, options, config.backend, reporter)
         except InputError as error:
             raise InputError(f"cannot fine-tune {run} with {', '.join(options)}: {error}") from None
-    size = config.img_size or steps.size
-    if size != steps.size:
-        model = model.resized(size)
-    if task.classes != source.classes:
-        model.reset_classifier(len(task.classes))
-    crop = config.center_crop if "center_crop" in config.model_fields_set else steps.crop
-    return ImageClassifier(model, task.classes, replace(steps, size=size, crop=crop))
+    if view.size != steps.size:
+        model = model.resized(view.size)
+    if {*task.classes} == {*source.classes}:
+        return ImageClassifier(model, source.classes, view)
+    model.reset_classifier(len(task.classes))
+    return ImageClassifier(model, task.classes, view)
 
 
 def _altered(
@@ -152,7 +155,7 @@ def _altered(
     """The model with other options. A table that belongs to the old graph starts afresh."""
     described = source.describe()
     if options.keys() & {"pattern", "graph"}:
-        for replaced in ("pattern", "graph"):
+        for replaced in ("pattern", "graph", "conversion"):
             described["model"].pop(replaced, None)
     described["model"] |= options
     with torch.random.fork_rng(devices=[]):

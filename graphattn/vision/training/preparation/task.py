@@ -1,9 +1,12 @@
 """The images that a training learns from and is judged on."""
 
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -11,17 +14,24 @@ from graphattn.errors import InputError
 from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.data.collection import Images, Indices, Mask
 from graphattn.vision.data.dataset import draw, draw_distinct, listed
+from graphattn.vision.data.survey import Survey, survey
+from graphattn.vision.images.preprocessing import Preprocessing
+from graphattn.vision.images.scale import Scales
 from graphattn.vision.models import baseline
+from graphattn.vision.models.store import Origin, read_model_file
 from graphattn.vision.training.settings.config import Config
 from graphattn.vision.training.storage.folder import model_checksum, run_of
-from graphattn.vision.training.storage.provenance import Provenance
+from graphattn.vision.training.storage.provenance import COPIES, Provenance
 
 DEFAULT_VAL_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
 class Task:
-    """`val` is the data set's `split`: `validation` or `test`. Labels count in `classes`."""
+    """`val` is the data set's `split`: `validation` or `test`. Labels count in `classes`.
+
+    `checksum` is equal for the same names and labels in the same order, wherever their folder is.
+    """
 
     dataset: Dataset
     classes: tuple[str, ...]
@@ -29,30 +39,43 @@ class Task:
     val: Images
     split: str
     provenance: Provenance
+    checksum: int
 
-    def checksum(self) -> int:
-        """Equal for the same names and labels in the same order, wherever their folder is."""
-        return zlib.crc32(
-            ascii((self.classes, self.train.checksum(), self.val.checksum())).encode()
-        )
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self.train, self.val)
+
+    def in_order(self, classes: tuple[str, ...]) -> Self:
+        """The same task, with its classes in the order in which a model has them."""
+        if classes == self.classes:
+            return self
+        numbers = np.array([*map(classes.index, self.classes)])
+        train, val = (replace(each, labels=numbers[each.labels]) for each in (self.train, self.val))
+        return replace(self, classes=classes, train=train, val=val)
 
 
-def open_task(config: Config, dataset: Dataset | None = None) -> Task:
+def open_task(
+    config: Config, dataset: Dataset | None = None, origins: Sequence[Origin] = ()
+) -> Task:
     """The task of a new run, on `config.data` unless that is given as `dataset`.
 
-    Validation avoids copies of training images, and what the runs that it learns from trained on.
+    No image that it is scored on is trained on, by it or by the runs that it learns from: those
+    that `config` names, and the `origins` of a module.
     """
-    dataset = dataset or open_dataset(config.data)
-    fraction = _fraction(dataset, config)
+    given = dataset or open_dataset(config.data)
+    dataset, fraction = given.in_bytes(), _fraction(given, config)
     seen = np.zeros(0, np.int64)
-    for run in ancestors(config).values():
-        earlier, notes = recall(run, dataset)
+    for run, scales, split in [
+        *origins,
+        *(Origin(r, scales_of(r)) for r in ancestors(config).values()),
+    ]:
+        then = given.in_bytes(scales)  # a run knows arrays by the bytes that it made of them
+        earlier, notes = (Provenance.from_archive(*split), []) if split else recall(run, then)
         dataset = dataset.noting(*notes)
         if earlier:
-            known = [s.ids[earlier.trained_on(dataset, n), 0] for n, s in dataset.splits.items()]
+            known = [s.ids[earlier.trained_on(then, n), 0] for n, s in dataset.splits.items()]
             seen = np.unique(np.concatenate([seen, earlier.seen, *known]))
-            if not fraction:
-                dataset = earlier.without_leaks(dataset, _judge(dataset), run)
+    dataset = _kept_apart(dataset, seen)
     if fraction:
         images = dataset.splits["train"]
         spent = np.isin(images.ids[:, 0], seen)
@@ -64,18 +87,39 @@ def open_task(config: Config, dataset: Dataset | None = None) -> Task:
     return _task(dataset, config, bool(fraction), seen)
 
 
-def reopen_task(config: Config, past: Provenance | None, dataset: Dataset | None = None) -> Task:
+def _kept_apart(dataset: Dataset, seen: Indices) -> Dataset:
+    """`val` and `test` without what earlier runs have `seen`; `train` without their copies."""
+    train = dataset.splits["train"]
+    copies = np.zeros(len(train), bool)
+    for split in sorted(dataset.splits.keys() - {"train"}):
+        spent = np.isin(dataset.splits[split].ids[:, 0], seen)
+        dataset = dataset.without(split, spent & ~spent.all(), "that an earlier run trained on")
+        copies |= np.isin(train.ids[:, 0], dataset.splits[split].ids[:, 0])
+    if len(emptied := np.setdiff1d(train.labels, train.labels[~copies])):
+        raise InputError(
+            f"every training image of {listed([dataset.classes[n] for n in emptied])} has a copy "
+            f"in the val or test split of {dataset.source}; give other images for those, or none"
+        )
+    return dataset.without("train", copies, COPIES)
+
+
+def reopen_task(config: Config, past: Provenance | None, dataset: Dataset) -> Task:
     """The task of a run that has begun. One that recorded no split drew it from the seed alone."""
-    dataset = dataset or open_dataset(config.data)
     fraction = _fraction(dataset, config)
     if past:
         dataset = past.divide(dataset.noting(*past.changes(dataset)))
-        if ancestors(config):
-            dataset = past.without_leaks(dataset, _judge(dataset), "an earlier run")
+        dataset = past.without_leaks(dataset, _judge(dataset), "an earlier run")
     elif fraction:
         held = draw(dataset.splits["train"].labels, fraction, config.seed)
         dataset = _held_out(dataset, held, f"drawn with seed {config.seed}")
     return _task(dataset, config, bool(fraction), past.seen if past else np.zeros(0, np.int64))
+
+
+def scales_of(run: str | Path) -> Scales:
+    """Those that a run's model has stored. A model that cannot be read is reported elsewhere."""
+    with suppress(InputError):
+        return Preprocessing.from_stored(read_model_file(run)[0]["preprocessing"] or {}).scales
+    return Scales()
 
 
 def ancestors(config: Config) -> dict[str, str]:
@@ -96,7 +140,7 @@ def recall(run: str | Path, dataset: Dataset) -> tuple[Provenance | None, list[s
     with suppress(InputError):  # then this is not data that the run could have trained on
         task = reopen_task(config, None, dataset)
         checksum = folder.data_checksum()
-        if checksum == task.checksum():
+        if checksum == task.checksum:
             return task.provenance, []
         if dataset.source == config.data:
             doubt = "differs from" if checksum else "cannot be checked against"
@@ -144,9 +188,10 @@ def _task(dataset: Dataset, config: Config, drawn: bool, seen: Indices) -> Task:
     split = "validation" if judge == "val" else "test"
     train, val = (dataset.relabelled(name, classes, "the train split") for name in ("train", judge))
     splits = {name: images.ids for name, images in dataset.splits.items()}
-    seen = np.union1d(seen, splits["train"][:, 0])
+    owner = "a run that this one learns from" if len(seen) else "the run"
+    seen = np.union1d(seen, dataset.splits["train"].contents)
     teacher = model_checksum(ancestors(config).get("teacher"))
     provenance = Provenance(dataset.source, drawn, splits, seen, teacher)
-    owner = "this run or one that it learns from" if ancestors(config) else "the run"
     warnings = warn_of_overlap(np.isin(splits[judge][:, 0], seen), f"{split} images", owner)
-    return Task(dataset.noting(*warnings), classes, train, val, split, provenance)
+    checksum = zlib.crc32(ascii((classes, train.checksum(), val.checksum())).encode())
+    return Task(dataset.noting(*warnings), classes, train, val, split, provenance, checksum)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
+from graphattn.core.graphs.builders.stored import as_trained
 from graphattn.errors import InputError, check_choice
 from graphattn.vision.data.augment import Augment, Settings
 from graphattn.vision.data.sources import SAMPLE
@@ -25,7 +26,8 @@ MACHINE_SETTINGS = (
 # A run stores every setting. One that has these, but lacks a later setting, is older than that
 # setting and takes the value that does what was done then.
 _ALWAYS_STORED = {"betas", "grad_checkpointing", "save_minutes", "tensorboard"}
-_EARLIER = {"optimizer": "adamw", "schedule": "cosine", "seeding": 1}
+_EARLIER = {"optimizer": "adamw", "schedule": "cosine"}
+_RETIRED = "seeding"
 
 # The fields' defaults suit a laptop model and Muon. These are for other kinds of training.
 _LAPTOP_WIDTH = 128
@@ -55,7 +57,7 @@ class Config(Settings):
 
     data: str = SAMPLE
     img_size: tuple[Side, Side] | None = None
-    channels: Literal[1, 3] | None = None
+    channels: Side | None = None
     center_crop: Annotated[float, Field(gt=0, le=1)] = 1.0
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     finetune: str | None = None
@@ -63,7 +65,6 @@ class Config(Settings):
     freeze: bool = False
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    seeding: Literal[1, 2] = 2
     epochs: Count = 8
     batch_size: Count = 64
     optimizer: Literal["muon", "adamw"] = "muon"
@@ -97,8 +98,14 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _as_it_was(cls, settings: Any) -> Any:
-        stored = isinstance(settings, Mapping) and settings.keys() >= _ALWAYS_STORED
-        return _EARLIER | dict(settings) if stored else settings
+        if not isinstance(settings, Mapping):
+            return settings
+        settings = {name: value for name, value in settings.items() if name != _RETIRED}
+        if not settings.keys() >= _ALWAYS_STORED:
+            return settings
+        if isinstance(model := settings.get("model"), Mapping) and "graph" in model:
+            settings["model"] = {**model, "graph": as_trained(model["graph"])}
+        return _EARLIER | settings
 
     @field_validator("img_size", mode="before")
     @classmethod

@@ -16,7 +16,14 @@ from graphattn.errors import InputError
 from graphattn.support.files import PARTIAL, write_atomically
 from graphattn.support.locking import lock_folder
 from graphattn.vision.models.archive import read_archive, write_archive
-from graphattn.vision.models.store import MODEL_FILE
+from graphattn.vision.models.store import (
+    CHECKPOINT_FILE,
+    CONFIG_FILE,
+    METRICS_FILE,
+    MODEL_FILE,
+    SPLIT_FILE,
+    is_run,
+)
 from graphattn.vision.training.settings.config import Config
 from graphattn.vision.training.settings.files import load_config
 
@@ -28,11 +35,11 @@ class RunFolder:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.config = self.path / "config.toml"
+        self.config = self.path / CONFIG_FILE
         self.model = self.path / MODEL_FILE
-        self.checkpoint = self.path / "checkpoint.safetensors"
-        self.split = self.path / "split.safetensors"
-        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoint = self.path / CHECKPOINT_FILE
+        self.split = self.path / SPLIT_FILE
+        self.metrics = self.path / METRICS_FILE
         self.curves = self.path / "curves.png"
         self._lock: BaseFileLock | None = None
 
@@ -108,8 +115,7 @@ def run_of(run: str | Path) -> RunFolder | None:
     """The run that a folder or model file is part of. None for a model file on its own."""
     path = Path(run).expanduser()
     folder = RunFolder(path if path.is_dir() else path.parent)
-    begun = folder.metrics.exists() or folder.split.exists() or folder.checkpoint.exists()
-    return folder if path.exists() and folder.config.exists() and begun else None
+    return folder if path.exists() and is_run(folder.path) else None
 
 
 def model_checksum(run: str | None) -> int | None:

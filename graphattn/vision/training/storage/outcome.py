@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from graphattn.vision.models.store import load
-from graphattn.vision.training.storage.records import best_epoch
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Outcome:
     Attributes:
         history: The lines of `metrics.jsonl`.
         split: What they were measured on: `validation` or `test`.
+        kept: The epoch that `model.safetensors` holds, from 1.
         lead: Whether this is the first of the training's processes.
         module: The caller's own model, if that is what was trained.
     """
@@ -26,15 +26,16 @@ class Outcome:
     folder: Path
     history: list[dict[str, Any]]
     split: str
+    kept: int
     lead: bool = True
     module: nn.Module | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def model(self) -> nn.Module:
-        """The best epoch's model, as `load` gives it."""
+        """The kept epoch's model, as `load` gives it."""
         return load(self.folder, model=self.module)
 
     @property
     def best(self) -> Mapping[str, Any]:
-        """The epoch that `model.safetensors` holds."""
-        return best_epoch(self.history)
+        """That epoch's metrics: the best on a validation split, the last on a test split."""
+        return self.history[self.kept - 1]

@@ -1,17 +1,20 @@
 """Which images a run trained on and which it held out, in a form that outlives changes to them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from graphattn.errors import InputError, counted
 from graphattn.vision.data import Dataset
 from graphattn.vision.data.collection import Indices, Mask
 from graphattn.vision.models.archive import read_archive, write_archive
+
+COPIES = "with a copy in the val or test split"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,10 @@ class Provenance:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        header, tensors = read_archive(path, "split")
+        return cls.from_archive(*read_archive(path, "split"))
+
+    @classmethod
+    def from_archive(cls, header: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
         seen = arrays.pop("seen")
         return cls(header["source"], header["drawn"], arrays, seen, header["teacher"])
@@ -67,11 +73,17 @@ class Provenance:
     def trained_on(self, dataset: Dataset, split: str) -> Mask:
         """Which images of a split shaped the weights. Names count in the run's own data only."""
         ids = dataset.splits[split].ids
-        seen = np.isin(ids[:, 0], self.seen)
-        return seen | (self.places(ids) == "train") if self.is_of(dataset) else seen
+        seen = np.isin(dataset.splits[split].contents, self.seen).any(1)
+        return np.asarray(seen | (self.places(ids) == "train") if self.is_of(dataset) else seen)
 
     def divide(self, dataset: Dataset) -> Dataset:
         """The run's data, with the images held out that were then. New ones stay in `train`."""
+        if "train" in dataset.splits:
+            contents = dataset.splits["train"].ids[:, 0]
+            own = [self.splits[s][:, 0] for s in {*self.splits} & {*dataset.splits} - {"train"}]
+            copies = np.isin(contents, np.concatenate([contents[:0], *own]))
+            copies &= ~np.isin(contents, self.splits["train"][:, 0])  # early runs kept them
+            dataset = dataset.without("train", copies & ~copies.all(), COPIES)
         if not self.drawn or "val" in dataset.splits or "train" not in dataset.splits:
             return dataset
         held = self.places(dataset.splits["train"].ids) == "val"
@@ -88,19 +100,14 @@ class Provenance:
         """`dataset` without the images that came into `split` after `owner` trained on them."""
         images = dataset.splits[split]
         leaked = self.trained_on(dataset, split) & np.isin(self.places(images.ids), ("train", ""))
-        if leaked.all() or not leaked.any():  # callers warn of any that remain
-            return dataset
-        note = (
-            f"Leaving out {counted(int(leaked.sum()), f'{split} image')} that {owner} trained on."
-        )
-        splits = dataset.splits | {split: images.subset(np.flatnonzero(~leaked))}
-        return replace(dataset, splits=splits).noting(note)
+        leaked &= ~leaked.all()  # callers warn of any that remain
+        return dataset.without(split, leaked, f"that {owner} trained on")
 
     def changes(self, dataset: Dataset) -> list[str]:
         """Notes on how the run's data differs from what it was."""
         ids = np.concatenate([images.ids for images in dataset.splits.values()])
         before = np.concatenate(list(self.splits.values()))
-        other = ~np.isin(ids[:, 0], before[:, 0])
+        other = ~np.isin(ids[:, 0], np.concatenate([before[:, 0], self.seen]))
         edited = other & np.isin(ids[:, 1], before[:, 1])
         gone = ~np.isin(before[:, 0], ids[:, 0]) & ~np.isin(before[:, 1], ids[:, 1])
         counts = {"added": (other & ~edited).sum(), "edited": edited.sum(), "removed": gone.sum()}

@@ -20,9 +20,11 @@ def check_tensorboard(config: Config) -> None:
         raise InputError("tensorboard = true needs it: pip install 'graphattn[tensorboard]'")
 
 
-def best_epoch(history: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    """The line with the highest top-1 accuracy, and among those the lowest loss."""
-    return max(history, key=lambda line: (line["val_top1"], -line["val_loss"]))
+def epoch_to_keep(history: Sequence[Mapping[str, Any]], split: str) -> int:
+    """The one with the highest top-1, and then the lowest loss. Nothing is chosen on `test`."""
+    if split == "test" or not history:
+        return len(history)
+    return int(max(history, key=lambda line: (line["val_top1"], -line["val_loss"]))["epoch"])
 
 
 class Records:
@@ -35,7 +37,7 @@ class Records:
         self.drawn = 0
         self.boarded = 0
 
-    def update(self, history: Sequence[Mapping[str, Any]], final: bool = False) -> None:
+    def update(self, history: Sequence[Mapping[str, Any]], kept: int, final: bool = False) -> None:
         with self._unless_held(needed=final):
             self.folder.write_metrics(history)
         if self.config.tensorboard and len(history) > self.boarded:
@@ -46,7 +48,7 @@ class Records:
             from graphattn.vision.viz.curves import draw_curves
 
             with self._unless_held():
-                draw_curves(history, best_epoch(history), self.split, self.folder.curves)
+                draw_curves(history, history[kept - 1], self.split, self.folder.curves)
                 self.drawn = len(history)
             self.drawn_at = time.monotonic()
 
