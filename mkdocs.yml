@@ -21,6 +21,7 @@ nav:
       - Export: export.md
   - Models and speed:
       - The two models: models.md
+      - Segmentation: segmentation.md
       - Our evidence: evidence.md
       - Back ends: backends.md
       - Performance: performance.md
