@@ -69,6 +69,7 @@ def calls(graph, edges, batch, heads, own_heads, dim, layout):
         ),
         "softmax": lambda b: ga.softmax_sum(graph, v, scores=each, backend=b),
         "sum": lambda b: ga.weighted_sum(graph, v, backend=b),
+        "normalised": lambda b: ga.weighted_sum(graph, v, normalise=True, backend=b),
         "weights": lambda b: ga.weighted_sum(graph, v, weights=each, backend=b),
         "shared": lambda b: ga.weighted_sum(graph, v, weights=shared.expand(heads, -1), backend=b),
     }

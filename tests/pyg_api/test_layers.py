@@ -93,7 +93,7 @@ def random_case(name, seed):
         options |= flags("concat", "bias") | {"heads": rng.choice([1, 2, 3, 4, 8])}
         options |= {"outputs": rng.choice([1, 5, 16]), "inputs": rng.choice([6, -1, (6, 6)])}
         if rng.random() < 0.4:
-            call["return_attention_weights"] = True
+            call["return_attention_weights"] = seed % 4 > 0
         if not sparse and rng.random() < 0.6:
             width = rng.choice([1, 3, 9])
             options["edge_dim"] = rng.choice([width, -1])
@@ -359,4 +359,6 @@ def test_it_compiles_whole_and_once_for_all_sizes(name, recent_compiler):
         args = plain_input(name, nodes, edges)[1]
         graphs.clear()
         assert_same(ours, make(pyg, name, **options), *args, backends=[])
-        assert {"graphattn.cpu_edges" in graph for graph in graphs} == ({True} if nodes == NODES else set())
+        assert {"graphattn.cpu_edges" in graph for graph in graphs} == (
+            {True} if nodes == NODES else set()
+        )

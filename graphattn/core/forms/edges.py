@@ -99,6 +99,8 @@ class Edges(Form):
     """For weights that learn, and so are read anew at each use: each edge's entry of `values`."""
     kept: Tensor | None = None
     """`(batch, heads, edges)`, 0 for an edge that a sample and head lack. No weight is then 0."""
+    lasting: bool = False
+    """Whether `values` are planned with `edges`, so that a back end may plan with them too."""
 
     @property
     def shared(self) -> bool:
@@ -173,6 +175,16 @@ class Edges(Form):
         if self.values is None and not self.masked:
             return self.edges.plans.get((device, dtype), lambda: self._degrees(device, dtype))
         return self._degrees(device, dtype)
+
+    def normalised(self, device: torch.device, dtype: torch.dtype) -> "Edges":
+        """An unweighted graph without masks, with each edge divided by the root of its degrees."""
+
+        def plan() -> Tensor:
+            (into, out_of), (sensor, update) = self.degrees(device, dtype), self.edge_list(device)
+            return (into.index_select(0, update) * out_of.index_select(0, sensor)).rsqrt()
+
+        values = self.edges.plans.get(("normalised", device, dtype), plan)
+        return dataclasses.replace(self, values=values, lasting=True)
 
     def _degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         sensor, update = self.edge_list(device)

@@ -127,7 +127,7 @@ def _sides(nodes: Sizes) -> tuple[int, int]:
     sizes = nodes if isinstance(nodes, Sequence) and not isinstance(nodes, str) else (nodes, nodes)
     if len(sizes) != 2:
         raise InputError(f"nodes is a count or (sensors, updates), got {nodes!r}")
-    if torch.compiler.is_compiling() or any(isinstance(size, torch.SymInt) for size in sizes):
+    if any(isinstance(size, torch.SymInt) for size in sizes):
         sizes = pinned(sizes)
     return check_count("nodes", sizes[0]), check_count("nodes", sizes[1])
 

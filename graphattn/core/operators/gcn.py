@@ -20,10 +20,7 @@ class GCN(Operator):
     hides_future = True
 
     def forward(self, graph: Graph, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        into, out_of = (
-            degree.masked_fill(degree == 0, 1).rsqrt()[..., None]
-            for degree in graph.degrees(v.device, wide(v.dtype))
-        )
-        if graph.causal and self.hides_future:
-            return (into.square() * weighted_sum(graph, widened(v))).to(v.dtype)
-        return (into * weighted_sum(graph, out_of * v)).to(v.dtype)
+        if not (graph.causal and self.hides_future):
+            return weighted_sum(graph, v, normalise=True)
+        into = graph.degrees(v.device, wide(v.dtype))[0][..., None]
+        return (weighted_sum(graph, widened(v)) / into.masked_fill(into == 0, 1)).to(v.dtype)

@@ -10,6 +10,7 @@ from graphattn.core.backends import dispatch
 from graphattn.core.backends.call import Additive, Call, Dot, Given, Leaky, Own, Score, draw_dropout
 from graphattn.core.backends.weights import weighted_form
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.listing import as_edges
 from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.graphs.scope import Scope
@@ -26,7 +27,7 @@ from graphattn.core.operators.arguments import (
     edge_values,
 )
 from graphattn.core.tensors.checks import check_alike, check_device, check_groups, check_planes
-from graphattn.core.tensors.precision import autocast, widened
+from graphattn.core.tensors.precision import autocast, wide, widened
 from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError, check_probability
@@ -258,6 +259,7 @@ def weighted_sum(
     self_loops: bool = True,
     backend: str | None = None,
     weights: Tensor | None = None,
+    normalise: bool = False,
 ) -> Tensor:
     """`Σⱼ wᵢⱼ vⱼ` over the edges into each node `i`; `w` is 1 on an unweighted graph.
 
@@ -268,6 +270,8 @@ def weighted_sum(
         backend: As in `attention`. By default the layer's, or else `"auto"`.
         weights: `(heads, edges)` or `(batch, heads, edges)` of any sign, in the order of
             `graph.edges()`, in place of the graph's own. A layer's dropout acts on them.
+        normalise: Divide each `wᵢⱼ` by the root of `graph.degrees()` into `i` and out of `j`, as
+            GCN does. It goes with neither `weights` nor `self_loops=False`.
 
     Examples:
         >>> import torch, graphattn as ga
@@ -277,6 +281,21 @@ def weighted_sum(
     """
     asked, form = _in_scope(graph)
     check_nodes(form, "sensor", "v", v)
+    if normalise:
+        if weights is not None or not self_loops:
+            raise InputError("normalise=True goes with neither weights= nor self_loops=False")
+        if (
+            not isinstance(form, Edges)
+            or form.values is not None
+            or form.masked
+            or asked.wants_weights
+        ):
+            into, out_of = (
+                degree.masked_fill(degree == 0, 1).rsqrt()[..., None]
+                for degree in graph.degrees(v.device, wide(v.dtype))
+            )
+            return (into * weighted_sum(graph, out_of * v, backend=backend)).to(v.dtype)
+        form = form.normalised(v.device, wide(v.dtype))
     score = Own() if weights is None else Given(edge_values(form, "weights=", weights, v))
     call = _checked(form, "weighted_sum", score, v, _heads(form, score, v))
     call = call._replace(self_loops=bool(self_loops) or not form.one_set)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import torch_geometric
 import torch_geometric.nn as pyg
 from torch import Tensor, nn
 from torch_geometric.utils import add_self_loops, remove_self_loops, softmax
@@ -14,6 +15,9 @@ from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import edge_scores, softmax_sum, weighted_sum
 from graphattn.core.tensors.precision import no_autocast
 from graphattn.fronts.pyg.base import Fused, Pair, Size, is_plain, may_have_loops
+
+_WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith(("2.6.", "2.7."))
+"""Whether PyG's GAT layers take `return_attention_weights=False` for True."""
 
 
 class _Edges(NamedTuple):
@@ -100,7 +104,7 @@ def _additive(
     """GAT's or GATv2's result."""
     graph, slope, alpha = edges.graph, layer.negative_slope, None
     features = None if edges.features is None or to_keys is None else (edges.features, to_keys)
-    if not return_weights:
+    if return_weights is None or not (return_weights or _WEIGHTS_FOR_FALSE):
         added = None if features is None else (*features, None)
         options = {"negative_slope": slope, "edge_features": added, "dropout": _dropout(layer)}
         out = softmax_sum(graph, v, additive=terms, **options)

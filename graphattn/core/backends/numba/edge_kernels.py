@@ -28,7 +28,7 @@ from graphattn.core.backends.numba.edge_steps import (
     rows_from,
     rows_of,
 )
-from graphattn.core.backends.numba.gathered import Rows, add_dots, scatter, spread
+from graphattn.core.backends.numba.gathered import Rows, add_dots, mix, scatter, spread
 from graphattn.core.backends.numba.job import IntsAt, Scratch, matrix_of
 from graphattn.core.backends.numba.simd import LINE, Floats, inlined, prefetch, step
 
@@ -131,9 +131,15 @@ def forward(jobs: Any, task: int) -> None:
     numbers, room = _scratch(job, task)
     for index in _share(job, task):
         run = _run(job, index)
+        changed = job.score or job.softmax or job.update_keys.dim or steps.sifts(run.sieve)
+        weights_are_ready = job.values.dim and not changed
         for node in range(run.first, run.stop):
             _fetch(job, node, (run.keys.rows, run.v.rows))
             heard = steps.listen(room.lists, job.starts, job.sensors, node, run.sieve)
+            if weights_are_ready:
+                own = at(run.values, heard.first)
+                mix(at(run.out, node), room.zeros, own, run.v.rows, heard.sensors)
+                continue
             weights = _weigh(numbers, heard, job, run, node, room)
             if job.v.dim:
                 mix_source(at(run.out, node), weights, run.v, heard, room)

@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Leaky
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import edges
 from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, NO_SCORE, TERMS
+from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.backends.table import Path, Table, edge_lists
 from graphattn.core.forms.edges import Edges
 from graphattn.core.tensors.softmax import log_weights
+from graphattn.core.tensors.tracing import is_eager
 
 KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, edges.new_results)
 
@@ -44,6 +47,7 @@ def run(call: Call) -> Tensor:
         sensor_mask=form.sensor_mask,
         starts=starts,
         sensors=sensors,
+        transposed=_transposed(form) if form.lasting and call.v.requires_grad else [],
         batch=call.v.shape[0],
         heads=call.heads,
         softmax=call.primitive == "softmax_sum",
@@ -51,6 +55,18 @@ def run(call: Call) -> Tensor:
         **fields,
     )
     return KERNEL(inputs, call)
+
+
+def _transposed(form: Edges) -> list[Tensor]:
+    def plan() -> list[Tensor]:
+        sensor, update = form.edge_list(torch.device("cpu"))
+        turned = sorted_edges(torch.stack([update, sensor]), form.updates, form.sensors)
+        assert form.values is not None
+        assert turned.place is not None
+        values = form.values.index_select(0, turned.place)[None, None]
+        return [*turned.by_update(form.sensors, sensor.device), values]
+
+    return form.edges.plans.get("transposed", plan) if is_eager() else []
 
 
 def _of_score(call: Call) -> dict[str, Any]:

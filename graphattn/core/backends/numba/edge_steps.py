@@ -122,7 +122,7 @@ def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) ->
     length, heard, edges = starts[node + 1] - first, skip(sensors, first), room.counting
     if not _passes(sieve.real_updates, node):
         length = 0
-    if sieve.real_sensors.dim or sieve.kept.dim or not sieve.self_loops:
+    if sifts(sieve):
         unheard, live = -1 if sieve.self_loops else node, 0
         for edge in range(length):
             sensor = heard[edge]
@@ -132,6 +132,11 @@ def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) ->
         length, heard, edges = live, room.sensors, room.edges
     heads = room.heads
     return Heard(Listed(heard, length, heads), Listed(edges, length, heads), first, length * heads)
+
+
+@step
+def sifts(sieve: Sieve) -> bool:
+    return sieve.real_sensors.dim + sieve.kept.dim > 0 or not sieve.self_loops
 
 
 @step

@@ -60,6 +60,8 @@ class Inputs(NamedTuple):
     starts: Tensor
     """Where each update node's edges start in `sensors`, and where the last node's end."""
     sensors: Tensor
+    transposed: list[Tensor]
+    """For a sum with fixed weights, any `starts`, `sensors` and `values` of the reversed edges."""
     batch: int
     heads: int
     score: int
@@ -84,6 +86,9 @@ def forward(x: Inputs) -> list[Tensor]:
 def backward(
     x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
+    if x.transposed:  # then no task needs sums of its own
+        starts, sensors, values = x.transposed
+        return {"v": forward(x._replace(v=d_out, starts=starts, sensors=sensors, values=values))[0]}
     walk = _Walk(x, backward=True)
     names = set(wanted)
     if x.q is not None and (names & _OF_SCORES or ("v" in names and x.k is None)):
