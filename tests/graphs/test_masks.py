@@ -169,6 +169,31 @@ def test_a_long_window_needs_no_matrix(backend):
     torch.testing.assert_close(out.flatten()[2:], i[2:] - 1.0)
 
 
+@pytest.mark.parametrize(
+    "mask_mod",
+    [
+        lambda b, h, i, j: ~(j > i) & (i - j < 300) | (j < 2),
+        lambda b, h, i, j: (i // 400 != j // 400) | ((i - j) ** 2 >= 90_000),
+        lambda b, h, i, j: (i - 500) * (j - 700) > 1000 * h,
+        lambda b, h, i, j: (i - j) * 2**60 > 0,
+        lambda b, h, i, j: (i // 300).to(torch.uint8) - (j // 300).to(torch.uint8) > 9,
+        lambda b, h, i, j: torch.sub(i, j, alpha=2) > 0,
+        lambda b, h, i, j: ((i < 600) + (j < 600)) > 1,
+        lambda b, h, i, j: (i - j).to(torch.int8) >= 0,
+        lambda b, h, i, j: (i - j) / 7 < 40.5,
+    ],
+)
+def test_blocks_are_skipped_only_where_the_function_is_constant(mask_mod):
+    graph = ga.Graph.from_mask(mask_mod, (1100, 900), heads=HEADS)
+    assert (graph.to_dense() == as_matrix(mask_mod, 900, 1100)).all()
+
+
+def test_a_long_mask_is_made_from_its_borders():
+    i, document = torch.arange(30_000), torch.arange(30_000) // 20_000
+    graph = ga.Graph.from_mask(lambda b, h, i, j: (document[i] == document[j]) & (j <= i), len(i))
+    assert torch.equal(graph.degrees()[0], i % 20_000 + 1.0)
+
+
 def test_the_unused_end_of_a_cache_is_never_read():
     q, k, v = torch.randn(3, 1, 2, 50, 8)
     graph = ga.Graph.from_ranges(0, torch.arange(1, 21), sensors=50)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.forms.masks import row_lengths, signs, window_of
-from graphattn.core.forms.runs import bounds_of
+from graphattn.core.forms.runs import bounds_of, pieces_of
 
 MOST_QUERIES = 64
 """A key's bits in one block are one integer."""
@@ -67,9 +67,7 @@ def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Bloc
     if rows.dtype != torch.bool and aligned > 1:
         rows = window_of(rows, 0, keys)
     if rows.dtype == torch.bool:
-        batch, heads, queries, _ = rows.shape
-        shape, matrix = (batch, heads, queries, keys), rows
-        bounds = None if aligned > 1 else bounds_of(lambda own: (0, matrix[:, :, own]), shape)
+        bounds = None if aligned > 1 else bounds_of(pieces_of(rows))
         if bounds is None:
             return _of_matrix(rows, fewest, aligned)
         rows = bounds

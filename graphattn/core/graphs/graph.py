@@ -108,8 +108,7 @@ class Graph:
     ) -> Graph:
         """From a function that says which pairs are edges, as in FlexAttention.
 
-        The function is evaluated now, on every pair, so later edits to what it reads change
-        nothing. Where each query has one range of keys, `from_ranges` is much quicker.
+        The function is evaluated now, so later edits to what it reads change nothing.
 
         Args:
             mask_mod: `mask_mod(b, h, q_idx, kv_idx)`, True where that query attends to that key.

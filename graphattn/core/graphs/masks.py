@@ -1,14 +1,17 @@
 """Checking the masks that users give: as a function, as ranges of keys or as a matrix."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.forms import block_layout, runs
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.masks import Mask, row_lengths
+from graphattn.core.scores import intervals
 from graphattn.core.scores.traced import Traced, on_grid, reading_in_range
 from graphattn.core.scores.tracing import trace_mask
 from graphattn.core.tensors.caching import Plans
@@ -16,6 +19,10 @@ from graphattn.core.tensors.private import all_true
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.errors import InputError, check_count
 
+Shape = tuple[int, int, int, int]
+
+_BLOCK = 256
+"""So many queries are evaluated together."""
 _MOST_PAIRS_AN_EDGE = 5
 """A shared mask whose blocks would hold more runs faster as an edge list."""
 
@@ -33,26 +40,61 @@ def function_form(
         count = 1 if count is None else check_count(name, count)
         planes.append(count if traced.reads(argument) else 1)
     shape = planes[0], planes[1], updates, sensors
-    keys = slice(0, sensors)
-    return _fastest(of_rows(lambda queries: (0, evaluated(traced, shape, queries, keys)), shape))
+    return _fastest(of_function(traced, shape))
 
 
-def evaluated(mask_mod: Traced, shape: tuple[int, ...], queries: slice, keys: slice) -> Tensor:
-    """`(batch, heads, queries, keys)` booleans, on the device of the tensors that it reads."""
-    device = mask_mod.tensors[0].device if mask_mod.tensors else "cpu"
-    spans = slice(0, shape[0]), slice(0, shape[1]), queries, keys
+def of_function(mask_mod: Traced, shape: Shape) -> Mask:
+    sizes, axes = (_BLOCK, _BLOCK // 4), _axes(mask_mod, shape)
     with reading_in_range("mask_mod"):
-        found = on_grid(mask_mod, *(torch.arange(s.start, s.stop, device=device) for s in spans))
-    if found.dtype != torch.bool:
-        raise InputError(f"mask_mod must return booleans, got {found.dtype}")
-    return found
+        surely, perhaps = (x > 0 for x in intervals.over_blocks(mask_mod, axes, sizes))
+    blocks = *shape[:2], -(-shape[2] // sizes[0]), -(-shape[3] // sizes[1])
+    partial, full = (x.expand(blocks) for x in (perhaps & ~surely, surely))
+    return of_blocks(mask_mod, shape, sizes, partial, full)
 
 
-def of_rows(rows: runs.Rows, shape: tuple[int, int, int, int], step: int = 0) -> Mask:
+def of_blocks(
+    mask_mod: Traced, shape: Shape, sizes: tuple[int, int], partial: Tensor, full: Tensor
+) -> Mask:
+    """The `full` blocks, and what `mask_mod` keeps of the `partial` ones.
+
+    Both are `(batch or 1, heads or 1, rows, columns)`. The function is evaluated over `shape`.
+    """
+    (tall, wide), (samples, heads, queries, keys) = sizes, _axes(mask_mod, shape)
+    partial, full = partial.to(keys.device), full.to(keys.device)
+    doubtful = partial.flatten(0, 1).any(0)
+    starts = (full != full.roll(1, 3)).flatten(0, 1).any(0) | doubtful | doubtful.roll(1, 1)
+    starts[:, 0] = True
+    within = torch.arange(wide, device=keys.device)
+
+    def pieces() -> Iterator[runs.Piece]:
+        """Blocks that are alike on all their pairs take one column."""
+        for row, own in enumerate(queries.split(tall)):
+            block = starts[row].nonzero()
+            listed = (block * wide + within)[doubtful[row, block] | (within == 0)]
+            listed = listed[listed < len(keys)]
+            borders, block = F.pad(listed, (0, 1), value=len(keys)), listed // wide
+            step = max(runs.PAIRS_AT_ONCE // (len(samples) * len(heads) * len(listed)), 1)
+            for some in own.split(step):
+                with reading_in_range("mask_mod"):
+                    kept = on_grid(mask_mod, samples, heads, some, listed)
+                if kept.dtype != torch.bool:
+                    raise InputError(f"mask_mod must return booleans, got {kept.dtype}")
+                yield kept & partial[:, :, row, None, block] | full[:, :, row, None, block], borders
+
+    return _of_pieces(pieces, len(keys))
+
+
+def _axes(mask_mod: Traced, shape: Shape) -> list[Tensor]:
+    """All the indices, on the device of the tensors that the function reads."""
+    device = mask_mod.tensors[0].device if mask_mod.tensors else "cpu"
+    return [torch.arange(size, device=device) for size in shape]
+
+
+def _of_pieces(pieces: Callable[[], Iterable[runs.Piece]], keys: int) -> Mask:
     with torch.inference_mode(False), torch.no_grad():
-        found = runs.compressed(rows, shape, step)
-        found = found[0, 0] if math.prod(shape[:2]) == 1 else found
-    return Mask(sensors=shape[3], updates=shape[2], rows=found, plans=Plans())
+        rows = runs.compressed(pieces)
+        rows = rows[0, 0] if math.prod(rows.shape[:2]) == 1 else rows
+    return Mask(sensors=keys, updates=rows.shape[-2], rows=rows, plans=Plans())
 
 
 def _fastest(form: Mask) -> Form:
@@ -89,8 +131,7 @@ def matrix_form(matrix: Tensor) -> Form:
     """From booleans, or from weights that differ between samples."""
     updates, sensors = matrix.shape[-2:]
     if matrix.ndim == 2 and is_eager(matrix) and not matrix.is_meta:
-        shape = 1, 1, updates, sensors
-        return _fastest(of_rows(lambda queries: (0, matrix[None, None, queries]), shape))
+        return _fastest(_of_pieces(lambda: runs.pieces_of(matrix[None, None]), sensors))
     values = None
     if matrix.dtype != torch.bool:
         check_weights(matrix)

@@ -38,6 +38,10 @@ class Traced(NamedTuple):
     """The functions and the other constants."""
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.values(*arguments)[-1]
+
+    def values(self, *arguments: Any) -> list[Any]:
+        """The result of each step; `...` for those that need an argument that is `...`."""
         sources = {
             "argument": arguments,
             "tensor": self.tensors,
@@ -45,16 +49,20 @@ class Traced(NamedTuple):
             "constant": self.objects,
         }
         values: list[Any] = []
+        lacking = {number for number, x in enumerate(arguments) if x is ...}
         for step in steps_of(self.text):
             operands = [values[number] for number in step.operands]
             if step.op in sources:
                 values.append(sources[step.op][step.slot])
+            elif any(number in lacking for number in step.operands):
+                lacking.add(len(values))
+                values.append(...)
             elif step.op in ("tuple", "list"):
                 values.append(tuple(operands) if step.op == "tuple" else operands)
             else:
                 unnamed, named = by_keyword(step, operands)
                 values.append(self.objects[step.slot](*unnamed, **named))
-        return values[-1]
+        return values
 
     def reads(self, argument: int) -> bool:
         """The first steps are the arguments."""
@@ -73,12 +81,18 @@ def by_keyword(step: Step, operands: list[Any]) -> tuple[list[Any], dict[str, An
     return operands[:unnamed], dict(zip(step.note, operands[unnamed:], strict=True))
 
 
-def on_grid(function: Callable[..., Tensor], *axes: Tensor) -> Tensor:
-    """`function` of one entry of each axis, for all their combinations."""
-    for number in reversed(range(len(axes))):
+def on_grid(function: Callable[..., Any], *axes: Tensor) -> Any:
+    """`function` of one entry of each axis, for all their combinations.
+
+    Its result is a tensor without axes, or a dict of those.
+    """
+    long = [number for number, axis in enumerate(axes) if len(axis) > 1]
+    for number in reversed(long):
         in_dims = tuple([0 if other == number else None for other in range(len(axes))])
         function = torch.vmap(function, in_dims)
-    return function(*axes)
+    found = function(*(axis if len(axis) > 1 else axis[0] for axis in axes))
+    places = tuple([slice(None) if len(axis) > 1 else None for axis in axes])
+    return {n: x[places] for n, x in found.items()} if isinstance(found, dict) else found[places]
 
 
 def on_pairs(score_mod: Traced, scores: Tensor, live: Tensor, *indices: Tensor) -> Tensor:

@@ -8,11 +8,12 @@ from torch.nn.attention import flex_attention as torchs
 from torch.nn.attention.flex_attention import BlockMask
 
 from graphattn.core.graphs.graph import Graph
+from graphattn.core.graphs.masks import Shape
 from graphattn.core.operators.arguments import ScoreMod
 from graphattn.core.operators.primitives import attention, attention_with_lse
 from graphattn.core.tensors.checks import check_features
 from graphattn.errors import InputError
-from graphattn.fronts.flex.block_masks import Shape, blocks_of, graph_of
+from graphattn.fronts.flex.block_masks import blocks_of, graph_of
 
 _MOST_TRACED_PAIRS = 2**26
 """Up to here `torch.compile` makes the mask as a matrix. Above, its graph breaks to make ours."""

@@ -13,11 +13,11 @@ from torch.nn.attention.flex_attention import BlockMask
 from graphattn.core.forms.masks import Mask
 from graphattn.core.graphs import masks
 from graphattn.core.graphs.graph import Graph
+from graphattn.core.graphs.masks import Shape
 from graphattn.core.scores.traced import Traced
 from graphattn.core.scores.tracing import trace_mask
 from graphattn.errors import check_count
 
-Shape = tuple[int, int, int, int]
 
 
 class _Read(NamedTuple):
@@ -75,9 +75,7 @@ def create_block_mask(
     sizes = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else BLOCK_SIZE
     traced = trace_mask(mask_mod)
     shape = batch if traced.reads(0) else 1, heads if traced.reads(1) else 1, queries, keys
-    form = masks.of_rows(
-        lambda own: (0, masks.evaluated(traced, shape, own, slice(0, keys))), shape
-    )
+    form = masks.of_function(traced, shape)
     counts = _edges_in_blocks(form, sizes).expand(batch, heads, -1, -1)
     full = counts == sizes[0] * sizes[1]
     block_mask = BlockMask.from_kv_blocks(
@@ -90,25 +88,13 @@ def create_block_mask(
 def graph_of(block_mask: BlockMask, shape: Shape) -> Graph:
     """The full blocks, and the pairs of the partial ones that its function keeps as of now."""
     traced, (_, _, queries, keys) = trace_mask(block_mask.mask_mod), shape
-    lists = block_mask.kv_indices[(None,) * (4 - block_mask.kv_indices.ndim)].shape
     batch, heads = (shape[axis] if traced.reads(axis) else 1 for axis in (0, 1))
     shape = batch, heads, queries, keys
     if (read := _reads.get(block_mask)) and read.facts == _facts(block_mask, traced, shape):
         pairs = zip(read.tensors, _tensors(block_mask, traced), strict=True)
         if all(torch.equal(*pair) for pair in pairs):
             return Graph(read.form)
-    (tall, wide), (partial, full) = block_mask.BLOCK_SIZE, blocks_of(block_mask, keys)
-
-    def rows(own: slice) -> tuple[int, Tensor]:
-        row = own.start // tall
-        listed = (partial | full)[:, :, row].any(0).any(0).nonzero()[:, 0].tolist() or [0]
-        span = slice(listed[0] * wide, min((listed[-1] + 1) * wide, keys))
-        block = torch.arange(span.start, span.stop, device=partial.device) // wide
-        kept = masks.evaluated(traced, shape, own, span) & partial[:, :, row, None, block]
-        return span.start, kept | full[:, :, row, None, block]
-
-    whole = max(batch, lists[0]), max(heads, lists[1]), queries, keys
-    form = masks.of_rows(rows, whole, step=tall)
+    form = masks.of_blocks(traced, shape, block_mask.BLOCK_SIZE, *blocks_of(block_mask, keys))
     _remember(block_mask, traced, shape, form)
     return Graph(form)
 
