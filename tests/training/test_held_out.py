@@ -156,6 +156,8 @@ def test_the_classes_of_datasets_are_matched_by_name(tmp_path, classes):
     pair = read_torch_datasets((whole, Subset(part, [0, 3])), classes)
     assert pair.classes == tuple(classes or CLASSES)
     assert pair.splits["val"].labels.tolist() == [1, 2]
+    numbered = read_torch_datasets((list(whole), part), CLASSES)
+    assert numbered.splits["val"].labels.tolist() == [1, 1, 2, 2]
     joined = read_torch_datasets(ConcatDataset([whole, part]), classes)
     assert joined.splits["train"].labels.tolist() == [0, 0, 1, 1, 2, 2, 1, 1, 2, 2]
 
@@ -175,5 +177,5 @@ def test_eval_asks_for_the_names_of_numbered_classes(trained, tmp_path):
         evaluate(trained, numbered)
     scores = evaluate(trained, numbered, classes=CLASSES[::-1], backend="torch")
     assert scores.labels.tolist() == [2, 1, 0, 2, 1, 0, 2]
-    with pytest.raises(InputError, match=r"labels 0 to 1, but .* has '2'"):
+    with pytest.raises(InputError, match=r"names 2 labels, counted from 0, but .* has '2'"):
         evaluate(trained, numbered, classes=CLASSES[:2])

@@ -111,7 +111,7 @@ class Dataset:
         places = {str(place): class_name(name) for place, name in enumerate(names)}
         if wrong := [label for label in self.classes if plain_number(label) not in places]:
             raise InputError(
-                f"{len(names):,} classes name the labels 0 to {len(names) - 1}, but {self.source} "
+                f"classes names {counted(len(names), 'label')}, counted from 0, but {self.source} "
                 f"has {listed(wrong)}"
             )
         return replace(self, classes=tuple(places[plain_number(label)] for label in self.classes))

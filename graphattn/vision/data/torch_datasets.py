@@ -109,9 +109,9 @@ def _number(
     ]
     if classes is None and not declared:
         return number_classes({s: [str(label) for _, label in scans[s].labels] for s in scans})
-    first = declared[0] if declared else ()
+    first = next((names for names, _ in scans["train"].labels if names), ())
     if classes is None:
-        classes = [*first, *sorted({name for names in declared for name in names} - {*first})]
+        classes = [*declared[0], *sorted({n for names in declared for n in names} - {*declared[0]})]
     names = tuple(class_name(str(name)) for name in classes)
     if isinstance(classes, str) or len(set(names)) < len(names):
         raise InputError(f"classes needs a different name for each label, got {classes!r:.200}")
