@@ -163,7 +163,7 @@ def write(values: Rows, numbers: Floats, heard: Heard) -> None:
     scatter(at(values, heard.first), numbers, heard.edges)
 
 
-@inlined
+@step
 def sum_terms(sums: Floats, own: Rows, terms: Rows, heard: Heard) -> None:
     """`sums[i] = own + terms[sensor[i]]`."""
     if heard.numbers:

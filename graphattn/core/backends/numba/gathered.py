@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba import types
 
 from graphattn.core.backends.numba.job import FloatsAt, IntsAt, numba_type
 from graphattn.core.backends.numba.private import cgutils
 from graphattn.core.backends.numba.simd import (
+    FLOAT,
     FLOATS,
     INT,
     LANES,
@@ -239,10 +241,12 @@ def gather(b: Any, table: Any, nodes: Any, first: Any) -> Any:
     """The numbers of the listed nodes, as the vector that starts at the number `first`."""
     (rows,), (listed,) = _fields(b, Rows, table), _fields(b, Listed, nodes)
     (result,) = emit_zeroed_sums(b, 1)
-    for heads in _each_group(b, listed):
+    for heads, span in _each_span(b, listed, rows):
         vector = LANES(None)
-        for lane, (node, head) in enumerate(_lanes(b, listed, first, heads)):
-            vector = b.insert_element(vector, b.load(_head(b, rows, head, node)), INT(lane))
+        for lane, (node, head) in list(enumerate(_lanes(b, listed, first, heads)))[::span]:
+            numbers = b.load(_spanning(b, _head(b, rows, head, node), span), align=4)
+            for i in range(span):
+                vector = b.insert_element(vector, b.extract_element(numbers, INT(i)), INT(lane + i))
         b.store(vector, result)
     return b.load(result)
 
@@ -251,12 +255,27 @@ def gather(b: Any, table: Any, nodes: Any, first: Any) -> Any:
 def scatter(b: Any, table: Any, numbers: Any, nodes: Any) -> None:
     """`rows[nodes[i]] += numbers[i]`."""
     (rows,), (listed,) = _fields(b, Rows, table), _fields(b, Listed, nodes)
-    for heads in _each_group(b, listed):
+    for heads, span in _each_span(b, listed, rows):
         with _each_place(b, listed) as (place, node):
             own = b.gep(numbers, [b.mul(place, place.type(heads))])
-            for head in range(heads):
-                target = _head(b, rows, head, node)
-                b.store(b.fadd(b.load(target), b.load(b.gep(own, [INT(head)]))), target)
+            for head in range(0, heads, span):
+                source = _spanning(b, b.gep(own, [INT(head)]), span)
+                target = _spanning(b, _head(b, rows, head, node), span)
+                b.store(b.fadd(b.load(target, align=4), b.load(source, align=4)), target, align=4)
+
+
+def _each_span(b: Any, listed: Any, rows: Any) -> Iterator[tuple[int, int]]:
+    """As `_each_group`, with how many heads' numbers lie side by side in `rows`."""
+    adjacent = b.icmp_signed("==", rows.head, rows.head.type(1))
+    for heads in _each_group(b, listed):
+        with b.if_else(adjacent) as branches:
+            for branch, span in zip(branches, (heads, 1), strict=True):
+                with branch:
+                    yield heads, span
+
+
+def _spanning(b: Any, pointer: Any, span: int) -> Any:
+    return b.bitcast(pointer, ir.VectorType(FLOAT, span).as_pointer())
 
 
 def _for_each_head(combine: Callable[..., Any]) -> Any:
