@@ -7,7 +7,7 @@ each serving a group. Values on edges are `(batch or 1, heads or 1, edges)`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -194,6 +194,8 @@ class Call(NamedTuple):
     forced: bool = False
     """Whether the back end was named, so that no other may stand in for a second derivative."""
     features: EdgeFeatures | None = None
+    log: list[Any] | None = None
+    """Where each fused kernel that runs notes what it was given."""
     score_mod: Traced | None = None
     """It changes `q·k`, before any bias or weight is added."""
     sinks: Tensor | None = None

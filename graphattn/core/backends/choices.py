@@ -54,6 +54,10 @@ def record_paths() -> Iterator[list[Choice]]:
         _records.open.pop()
 
 
+def recording() -> bool:
+    return bool(_records.open)
+
+
 def note(choice: Choice, slow: bool) -> None:
     for taken in _records.open:
         taken.append(choice)

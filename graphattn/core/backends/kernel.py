@@ -1,9 +1,8 @@
 """A fused kernel as a torch operator, so that autograd and `torch.compile` can use it."""
 
-import functools
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -60,7 +59,14 @@ class Kernel(Generic[Inputs]):
         self.name, self.forward, self.backward = name, forward, backward
         self.inputs: Any = inputs
         self.first_kept = 0 if keeps_output else 1
-        self.fields = fields = _fields(inputs)
+        # A last field, `plans`, is for eager calls alone.
+        hints = typing.get_type_hints(inputs).items()
+        self.fields = fields = {name: kind for name, kind in hints if name != "plans"}
+        self.with_tensors = [
+            (place, name)
+            for place, (name, kind) in enumerate(fields.items())
+            if _SCHEMA_TYPES[kind].startswith("Tensor")
+        ]
         self.count = len(fields)
         arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields.items())
         _define(
@@ -81,12 +87,15 @@ class Kernel(Generic[Inputs]):
 
     def __call__(self, inputs: Inputs, call: Call) -> Tensor:
         """The output. `call` is what `inputs` were made from."""
-        if not (is_eager(call.v) and torch.is_grad_enabled()):
+        if not is_eager(call.v) or not (torch.is_grad_enabled() or call.log is not None):
             return self.results(inputs, call.v)[0]
         tensors: list[Tensor] = []
-        skeleton = leaves.take(inputs, tensors)
-        replay = None if call.forced else leaves.take(call, tensors, learning_only=True)
-        out: Tensor = _Eager.apply((self, inputs, skeleton, replay), *tensors)[0]
+        recipe = Recipe(self, inputs, tensors)
+        if recipe.wanted and not call.forced:
+            recipe.replay = leaves.take(call._replace(log=None), tensors, learning_only=True)
+        out = recipe(tensors)
+        if call.log is not None:
+            call.log.append(Launched(recipe, tensors, out))
         return out
 
     def results(self, inputs: Inputs, like: Tensor) -> Sequence[Tensor]:
@@ -97,7 +106,7 @@ class Kernel(Generic[Inputs]):
         return results
 
     def gradients(
-        self, inputs: Any, d_out: Tensor, kept: Sequence[Tensor], wanted: list[str]
+        self, inputs: Any, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
     ) -> Gradients:
         """`backward`, through its operator unless that would be mere overhead."""
         # With gradients on, a second derivative may follow, which the operator refuses.
@@ -124,18 +133,18 @@ class Kernel(Generic[Inputs]):
 
     def _operator_keep(self, ctx: Any, inputs: Any, output: list[Tensor]) -> None:
         tensors: list[Tensor] = []
-        ctx.skeleton = leaves.take(self.inputs(*inputs), tensors)
-        ctx.wanted, ctx.count = _wanted(self.inputs(*inputs)), len(tensors)
+        ctx.recipe = Recipe(self, self.inputs(*inputs), tensors)
+        ctx.count = len(tensors)
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*tensors, *output[self.first_kept :])
 
     def _operator_backward(self, ctx: Any, d_results: Sequence[Tensor]) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors
-        inputs = leaves.fill(ctx.skeleton, saved)
-        found = self.gradients(inputs, d_results[0], saved[ctx.count :], ctx.wanted)
+        saved, wanted = ctx.saved_tensors, list(ctx.recipe.wanted)
+        inputs = ctx.recipe.filled(saved)
+        found = self.gradients(inputs, d_results[0], saved[ctx.count :], wanted)
         gradients: list[Any] = []
         for name, kind in self.fields.items():
-            own = _each(found[name]) if name in ctx.wanted else None
+            own = list(_each(found[name])) if name in wanted else None
             if kind == list[Tensor]:
                 gradients.append(own or [None] * len(getattr(inputs, name)))
             else:
@@ -143,31 +152,71 @@ class Kernel(Generic[Inputs]):
         return tuple(gradients)
 
 
+class Recipe:
+    """A kernel's inputs without their tensors, which go to `tensors`, each once."""
+
+    def __init__(self, kernel: Kernel[Any], inputs: Any, tensors: list[Tensor]) -> None:
+        self.kernel, self.rest = kernel, list(inputs)
+        self.slots: list[tuple[int, Any]] = []
+        """For each field with tensors: its place, and their number or numbers."""
+        self.wanted: dict[str, list[int]] = {}
+        """The fields that take a gradient, with the numbers of their tensors."""
+        self.replay: Call | None = None
+        """The call without the tensors that learn, for a second derivative."""
+        numbers: dict[int, int] = {}
+        for place, name in kernel.with_tensors:
+            if (value := inputs[place]) is None:
+                continue
+            own, learns = [], False
+            for tensor in _each(value):
+                if numbers.setdefault(id(tensor), len(tensors)) == len(tensors):
+                    tensors.append(tensor)
+                own.append(numbers[id(tensor)])
+                learns = learns or tensor.requires_grad
+            if own:
+                self.rest[place] = None
+                self.slots.append((place, own[0] if isinstance(value, Tensor) else own))
+            if learns:
+                self.wanted[name] = own
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        fields = self.rest.copy()
+        for place, own in self.slots:
+            fields[place] = tensors[own] if type(own) is int else [tensors[n] for n in own]
+        return self.kernel.inputs._make(fields)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not (self.wanted and torch.is_grad_enabled()):
+            return self.kernel.forward(self.filled(tensors))[0]
+        out: Tensor = _Eager.apply(self, *tensors)
+        return out
+
+
+class Launched(NamedTuple):
+    recipe: Recipe
+    tensors: list[Tensor]
+    out: Tensor
+
+
 class _Eager(torch.autograd.Function):
     """A kernel without the dispatcher, whose handling of lists is slow."""
 
     @staticmethod
-    def forward(ctx: Any, parts: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.kernel, inputs, ctx.skeleton, ctx.replay = parts
-        ctx.wanted, results = _wanted(inputs), ctx.kernel.forward(inputs)
-        if any(ctx.needs_input_grad):
-            ctx.mark_non_differentiable(*results[1:])
-            ctx.save_for_backward(*tensors, *results[ctx.kernel.first_kept :])
-        return tuple(results)
+    def forward(ctx: Any, recipe: Recipe, *tensors: Tensor) -> Tensor:
+        ctx.recipe, results = recipe, recipe.kernel.forward(recipe.filled(tensors))
+        ctx.save_for_backward(*tensors, *results[recipe.kernel.first_kept :])
+        return results[0]
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor, *d_notes: Tensor) -> tuple[Tensor | None, ...]:
-        count, saved = len(ctx.needs_input_grad) - 1, ctx.saved_tensors
-        if ctx.replay is not None and (torch.is_grad_enabled() or not has_memory(d_out)):
-            return None, *_replayed(ctx.replay, saved[:count], d_out)
-        inputs = leaves.fill(ctx.skeleton, saved)
-        found = ctx.kernel.gradients(inputs, d_out, saved[count:], ctx.wanted)
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        recipe, count, saved = ctx.recipe, len(ctx.needs_input_grad) - 1, ctx.saved_tensors
+        if recipe.replay is not None and (torch.is_grad_enabled() or not has_memory(d_out)):
+            return None, *_replayed(recipe.replay, saved[:count], d_out)
+        found = recipe.kernel.gradients(recipe.filled(saved), d_out, saved[count:], recipe.wanted)
         sums: list[Tensor | None] = [None] * count
-        for name in ctx.wanted:
-            for slot, own in zip(
-                _each(getattr(ctx.skeleton, name)), _each(found[name]), strict=True
-            ):
-                sums[slot] = own if sums[slot] is None else sums[slot] + own
+        for name, numbers in recipe.wanted.items():
+            for number, own in zip(numbers, _each(found[name]), strict=True):
+                sums[number] = own if sums[number] is None else sums[number] + own
         return None, *sums
 
 
@@ -199,29 +248,8 @@ def has_memory(tensor: Tensor) -> bool:
     return True
 
 
-def _wanted(inputs: Any) -> list[str]:
-    kind: type = type(inputs)
-    return [
-        name
-        for name in _tensor_fields(kind)
-        if (value := getattr(inputs, name)) is not None
-        and any(x.requires_grad for x in _each(value))
-    ]
-
-
-@functools.cache
-def _tensor_fields(inputs: Any) -> list[str]:
-    fields = _fields(inputs).items()
-    return [name for name, kind in fields if _SCHEMA_TYPES[kind].startswith("Tensor")]
-
-
-def _fields(inputs: Any) -> dict[str, Any]:
-    """The operator's arguments. A last field, `plans`, is for eager calls alone."""
-    return {name: kind for name, kind in typing.get_type_hints(inputs).items() if name != "plans"}
-
-
-def _each(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _each(value: Any) -> Any:
+    return value if isinstance(value, (list, tuple)) else (value,)
 
 
 def _define(

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from graphattn.core.forms.base import Form
+from graphattn.core.tensors.caching import Plans
 
-_PLAIN = frozenset([int, float, bool, str, type(None)])
+_PLAIN = frozenset([int, float, bool, str, type(None), Plans])
 
 
 class _Slot(int):

@@ -13,7 +13,7 @@ from graphattn.core.forms import lists
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import of_one_sample
 from graphattn.core.graphs import exchange, given, masks, scope
-from graphattn.core.tensors.caching import lasting
+from graphattn.core.tensors.caching import Plans, lasting
 from graphattn.core.tensors.checks import check_mask
 from graphattn.errors import InputError
 from graphattn.patterns import Pattern
@@ -33,7 +33,7 @@ class Graph:
     """
 
     def __init__(self, form: Form, layer: scope.Scope | None = None) -> None:
-        self._form, self._scope = form, layer
+        self._form, self._scope, self._shortcuts = form, layer, Plans()
 
     @staticmethod
     def from_pattern(

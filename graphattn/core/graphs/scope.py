@@ -110,6 +110,10 @@ def current(brought: Scope | None = None) -> Scope:
     return scope
 
 
+def asks_nothing(brought: Scope | None) -> bool:
+    return brought is None and _thread.scope is None and _thread.recalled is None
+
+
 def within(scope: Scope, operator: Callable[[], Tensor]) -> Tensor:
     """The result of `operator()`, run in `scope`."""
     first_node = 0

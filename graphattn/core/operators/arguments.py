@@ -58,6 +58,8 @@ def dot_score(
 
 
 def customised(call: Call, score_mod: ScoreMod | None, sinks: Tensor | None) -> Call:
+    if score_mod is None and sinks is None:
+        return call
     if sinks is not None:
         if not isinstance(sinks, Tensor) or sinks.shape != (call.heads,):
             given = tuple(sinks.shape) if isinstance(sinks, Tensor) else type(sinks).__name__

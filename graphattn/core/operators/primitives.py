@@ -1,7 +1,8 @@
 """The three primitives that every operator rests on, and attention, which is one of them."""
 
 from collections.abc import Sequence
-from typing import Literal, overload
+from types import NoneType
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from graphattn.core.backends.weights import weighted_form
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.listing import as_edges
+from graphattn.core.graphs import scope
 from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.graphs.scope import Scope
+from graphattn.core.operators import shortcuts
 from graphattn.core.operators.arguments import (
     Bias,
     Features,
@@ -117,14 +120,30 @@ def attention(
         >>> out.shape, weighted.weights.shape
         (torch.Size([2, 4, 45, 32]), torch.Size([2, 4, 663]))
     """
-    asked, form = _in_scope(graph)
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    score = _dot(form, v, q, k, scale, bias)
-    call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
-    if score_mod is not None or sinks is not None:
-        call = customised(call, score_mod, sinks)
+
+    def checked() -> tuple[Scope, Call]:
+        asked, form = _in_scope(graph)
+        values, rate = autocast(v), check_probability("dropout", dropout)
+        score = _dot(form, values, autocast(q), autocast(k), scale, bias)
+        return asked, _softmax_call(asked, form, score, values, edge_bias, rate)
+
+    def long_way(log: list[Any] | None) -> Tensor:
+        asked, call = checked()
+        return _run(asked, call._replace(log=log), backend)
+
+    plain = bias is None and edge_bias is None and score_mod is None and sinks is None
+    if plain and not (return_weights or dropout) and _stands_alone(graph, backend, scale):
+        return shortcuts.run(graph._shortcuts, graph._form, (backend, scale), (q, k, v), long_way)
+    asked, call = checked()
+    call = customised(call, score_mod, sinks)
     out = _run(asked, call, backend)
     return (out, Graph(weighted_form(call))) if return_weights else out
+
+
+def _stands_alone(graph: Graph, backend: str, scale: float | None) -> bool:
+    """Whether it is an eager call outside a layer, with options that can be a key."""
+    usual = isinstance(graph, Graph) and type(backend) is str and type(scale) in (float, NoneType)
+    return usual and not torch.compiler.is_compiling() and scope.asks_nothing(graph._scope)
 
 
 def attention_with_lse(

@@ -27,7 +27,9 @@ class Interval(NamedTuple):
 
 
 def _hull(*values: Tensor) -> Interval:
-    return Interval(functools.reduce(torch.minimum, values), functools.reduce(torch.maximum, values))
+    return Interval(
+        functools.reduce(torch.minimum, values), functools.reduce(torch.maximum, values)
+    )
 
 
 def _absolute(x: Interval) -> Interval:

@@ -19,7 +19,6 @@ from graphattn.core.scores.tracing import trace_mask
 from graphattn.errors import check_count
 
 
-
 class _Read(NamedTuple):
     """A graph, and all that it was made from."""
 
