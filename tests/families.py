@@ -5,6 +5,7 @@ python tests/families.py [MODEL_TYPE...]
 
 import collections
 import copy
+import inspect
 import sys
 import warnings
 
@@ -16,43 +17,53 @@ import graphattn.transformers  # noqa: F401
 from graphattn.errors import InputError
 from graphattn.fronts.transformers import attention
 
-LAYERS, TOKENS, MOST_PARAMETERS = 2, 80, 30e6
+TOKENS, MOST_PARAMETERS = 80, 50e6
 SMALL = {
-    64: "hidden_size d_model n_embd dim emb_dim embedding_size",
-    48: "intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size "
-    "moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp prefix_dense_"
-    "intermediate_size expert_ffn_hidden_size shared_intermediate_size dense_intermediate_size",
-    16: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank qk_head_dim global_head_dim kv_channels "
-    "swa_head_dim hidden_size_per_layer_input mamba_d_state mamba_chunk_size mamba_d_head",
-    8: "qk_rope_head_dim qk_nope_head_dim mamba_n_heads",
-    4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads num_local_experts "
-    "decoder_attention_heads num_experts n_routed_experts moe_num_experts",
-    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",
-    1: "n_group topk_group first_k_dense_replace",
-    0: "num_kv_shared_layers",
-    12: "sliding_window local_attention attention_chunk_size sliding_window_size",
+    128: "n_positions",
     99: "vocab_size vocab_size_per_layer_input",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers "
-    "num_decoder_layers depth",
+    64: "hidden_size d_model n_embd dim emb_dim embedding_size mamba_d_ssm",
+    48: """intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size
+        moe_intermediate_size shared_expert_intermediate_size intermediate_size_mlp
+        expert_ffn_hidden_size shared_intermediate_size dense_intermediate_size""",
+    16: """head_dim d_kv v_head_dim kv_lora_rank q_lora_rank qk_head_dim global_head_dim kv_channels
+        swa_head_dim hidden_size_per_layer_input mamba_d_state mamba_chunk_size""",
+    12: "sliding_window local_attention attention_chunk_size sliding_window_size",
+    8: "qk_rope_head_dim qk_nope_head_dim mamba_n_heads rotary_dim",
+    4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads num_local_experts
+        decoder_attention_heads num_experts n_routed_experts moe_num_experts""",
+    2: """num_key_value_heads num_experts_per_tok moe_k moe_topk num_hidden_layers n_layer n_layers
+        num_layers encoder_layers decoder_layers num_decoder_layers depth""",
+    1: "n_group topk_group first_k_dense_replace n_shared_experts",
+    0: "num_kv_shared_layers",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
+NEEDED = "vocab_size head_dim sliding_window num_experts_per_tok n_routed_experts n_shared_experts"
+DERIVED = "per_layer_config", "out_features", "out_indices", "mamba_d_head"
 
 
 def shrunk(settings):
-    """A configuration's dictionary with small sizes, and a layer of its first and its last kind."""
+    """A configuration's dictionary with small sizes, and two layers of different kinds."""
     depth, small = settings.get("num_hidden_layers"), {}
     for name, value in settings.items():
         if isinstance(value, dict):
             value = shrunk(value)
-        elif isinstance(value, list) and len(value) == depth and depth > LAYERS:
+        elif isinstance(value, list) and len(value) == depth and depth > 2:
             value = [value[0], next((own for own in value if own != value[0]), value[0])]
         elif str(name).endswith("token_id") and type(value) is int:
             value = min(value, 2)
-        elif name in SIZES and (type(value) is int or name == "sliding_window"):
+        elif name == "max_position_embeddings" and type(value) is int and value > 0:
+            value = max(value, 128)
+        elif name in SIZES and (value or name in NEEDED.split()) and not isinstance(value, list):
             value = SIZES[name]
-        small[name] = value
+        if name not in DERIVED:
+            small[name] = value
     if "kv_lora_rank" in small:
         small |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in small else {})
+    if "attn_layer_indices" in small:
+        small["attn_layer_indices"] = [1]
+    if "rope_theta" in small and "mrope_section" in small:
+        turned = int(8 * small.get("partial_rotary_factor", 1))
+        small["mrope_section"] = [turned // 4, turned // 4, turned - turned // 4 * 2]
     return small
 
 
@@ -85,11 +96,22 @@ def batch(config, side):
 def results(model, inputs):
     """The real tokens' outputs, and the gradients that they give the parameters."""
     out = model(**inputs)[0]
-    if not model.config.is_encoder_decoder:
+    if out.ndim == 3 and not model.config.is_encoder_decoder:
         out = out[inputs["attention_mask"].bool()]
     learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
     found = torch.autograd.grad(out.sin().sum(), learned, allow_unused=True)
     return out, torch.cat([own.flatten() for own in found if own is not None])
+
+
+def text_families():
+    """Those that read tokens. Of one that also reads images or sound, the part for text."""
+    for model_type in MODEL_MAPPING_NAMES:
+        config = transformers.CONFIG_MAPPING[model_type]
+        kind = transformers.MODEL_MAPPING.get(config, None)
+        if isinstance(kind, type) and "text_config" not in config.sub_configs:
+            arguments = inspect.signature(kind.forward).parameters
+            if kind.main_input_name == "input_ids" and "input_ids" in arguments:
+                yield model_type
 
 
 def verdict(model_type):
@@ -97,10 +119,7 @@ def verdict(model_type):
         config = small_config(model_type)
         with torch.device("meta"):
             probe = transformers.AutoModel.from_config(copy.deepcopy(config))
-        if probe.main_input_name != "input_ids":
-            return "takes no text", ""
-        if probe.num_parameters() > MOST_PARAMETERS:
-            return "untested", "too large"
+        assert probe.num_parameters() < MOST_PARAMETERS, "too large"
         eager = small_model(config, "eager")
         batches = [batch(config, side) for side in (None, "left", "right")]
         expected = [results(eager, inputs) for inputs in batches]
@@ -135,7 +154,7 @@ def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     counts = collections.Counter()
-    for model_type in sys.argv[1:] or MODEL_MAPPING_NAMES:
+    for model_type in sys.argv[1:] or text_families():
         outcome, detail = verdict(model_type)
         counts[outcome] += 1
         print(f"{model_type}: {outcome} {detail[:150]}", flush=True)
