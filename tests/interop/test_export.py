@@ -5,14 +5,20 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers as hf
+from PIL import Image
 
 import graphattn as ga
 from graphattn.cli import main
+from graphattn.core.graphs.builders.routed import recorded_budgets
 from graphattn.errors import InputError
+from graphattn.fronts.conversion.convert import builders_of
 from graphattn.patterns import Pattern
+from graphattn.vision import export as exporting
 from graphattn.vision.export import export
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.huggingface import HuggingFace
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="export needs torch 2.7")
 
@@ -32,7 +38,7 @@ def write_run(folder, name, options):
     return model
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", [pytest.param("gha", marks=pytest.mark.slow), "pat"])
 def test_the_file_stands_alone_and_computes_the_model(family, tmp_path, capsys):
     model = write_run(tmp_path, *MODELS[family])
     with pytest.raises(SystemExit, match="0"):
@@ -54,6 +60,32 @@ def test_the_file_stands_alone_and_computes_the_model(family, tmp_path, capsys):
         np.testing.assert_allclose(logits, model(images).detach(), atol=1e-4)
 
 
+def test_a_routed_vit_keeps_the_budgets_that_its_example_needs(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+    net = hf.Dinov2ForImageClassification(hf.Dinov2Config(**sizes, image_size=66, num_labels=3))
+    net.save_pretrained(tmp_path / "hub")
+    view = Preprocessing((66, 66), VIEW.mean, VIEW.std)
+    model = HuggingFace(
+        f"hf/{tmp_path}/hub", num_classes=3, img_size=(66, 66), in_chans=3, graph="routed"
+    ).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    ImageClassifier(model, CLASSES, view).write(tmp_path / "model.safetensors")
+    Image.effect_mandelbrot((66, 66), (-2, -1, 1, 1), 30).save(example := tmp_path / "a.png")
+    with torch.no_grad(), recorded_budgets(builders_of(model)) as chosen:
+        expected = model(view.read(example))
+    ((budgets,),) = chosen.values()
+    assert 0 < budgets.min() < 33 * 33
+
+    exported, as_onnx = [], exporting._as_onnx
+    monkeypatch.setattr(exporting, "_as_onnx", lambda own: exported.append(own) or as_onnx(own))
+    session = onnxruntime.InferenceSession(export(tmp_path, examples=[example]).path)
+    assert builders_of(exported[0].model)[0].exact == tuple(budgets.tolist())
+    logits = session.run(None, {"images": view.read(example).numpy()})[0]
+    np.testing.assert_allclose(logits, expected, atol=1e-2)
+
+
 @ga.register_builder("test_export_drifting")
 class Drifting(torch.nn.Module):
     def forward(self, q, k, grid):
@@ -68,7 +100,11 @@ class Branching(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("builder", "message"), [("drifting", "differ from the model's"), ("branching", "not export")]
+    ("builder", "message"),
+    [
+        pytest.param("drifting", "differ from the model's", marks=pytest.mark.slow),
+        ("branching", "not export"),
+    ],
 )
 def test_a_failed_export_leaves_the_earlier_file(builder, message, tmp_path):
     options = {"depths": (1,), "heads": (2,), "pattern_stages": 1}

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 
 import graphattn as ga
-import graphattn.transformers  # noqa: F401
+import graphattn.transformers
 from graphattn.errors import InputError
 from graphattn.fronts.transformers import attention
 
