@@ -2,7 +2,6 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from cases import largest_tensor
 from families import TOKENS, batch, results, small_config, small_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
@@ -27,7 +26,6 @@ FAMILIES = {
     "doge": {},  # it makes its own mask from the model's
     "t5": {},  # a position bias, and cross-attention
     "bart": {},
-    "bloom": {},  # it does not use the interface
 }
 
 
@@ -60,16 +58,16 @@ def test_outputs_and_gradients_are_those_of_eager_attention(family, request):
         for inputs, targets in zip(batches, expected, strict=True):
             agree(results(ours, inputs), targets)
     assert not short
-    assert bool(taken) == (family != "bloom")
+    assert taken or family in ("bert", "bart", "doge")  # SDPA is as fast on their masks
 
 
 @pytest.mark.parametrize("family", ["mistral", "openai_privacy_filter"])
-@torch.no_grad()
 def test_no_tensor_grows_with_the_square_of_the_tokens(family):
-    ours, _ = pair(family, num_hidden_layers=1, layer_types=None, max_position_embeddings=8192)
-    ids = torch.randint(3, 99, (1, 8192))
-    real = (torch.arange(8192) < 8000)[None]
-    assert largest_tensor(lambda ids: ours(ids, attention_mask=real)[0], ids) < 8192**2 / 8
+    ours, _ = pair(family, num_hidden_layers=1, layer_types=None)
+    ids, real = torch.randint(3, 99, (1, 4096)), (torch.arange(4096) < 4000)[None]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ours(ids, attention_mask=real)[0].sum().backward()
+    assert 4096 < max(event.self_cpu_memory_usage for event in profile.events()) < 4096**2 / 2
 
 
 @pytest.mark.usefixtures("long")
@@ -220,16 +218,21 @@ def test_routing_reaches_only_the_layers_that_see_everything():
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "message"),
-    [
-        ("bloom", {}, "BloomModel: it does not use transformers' attention interface"),
-        ("bert", {"graph": "window(3)"}, "can only be Routed"),
-        ("bert", {"layers": 0}, "converted whole"),
-    ],
+    ("options", "message"),
+    [({"graph": "window(3)"}, "can only be Routed"), ({"layers": 0}, "converted whole")],
 )
-def test_what_convert_refuses(family, options, message):
+def test_what_convert_refuses(options, message):
     with pytest.raises(InputError, match=message):
-        ga.convert(pair(family)[1], **options)
+        ga.convert(pair("bert")[1], **options)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt"])
+def test_a_model_without_the_interface_is_refused_by_name(family):
+    config, message = small_config(family), "Model does not use transformers' attention interface"
+    with pytest.raises(InputError, match=message):
+        small_model(config, "graphattn")
+    with pytest.raises(InputError, match=message):
+        ga.convert(small_model(config, "eager"))
 
 
 @pytest.mark.usefixtures("long")
@@ -250,7 +253,7 @@ def test_pipelines_and_sentence_transformers_take_the_name(tmp_path):
 
     with ga.record_paths() as taken:
         agree(features("graphattn"), features("eager"))
-    assert len(taken) == 4
+    assert len(taken) == 2
 
 
 @pytest.mark.slow

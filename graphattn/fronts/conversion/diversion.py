@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +19,8 @@ from graphattn.core.graphs.builders.stored import graph_data
 from graphattn.core.graphs.given import full_form
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import attention
+from graphattn.core.tensors.precision import autocast
 from graphattn.core.tensors.private import uncompiled_on_old_torch
-from graphattn.core.tensors.softmax import masked_softmax
 from graphattn.core.tensors.tracing import is_eager, is_exporting, pinned
 from graphattn.errors import InputError, by
 
@@ -68,12 +69,9 @@ class Diversion:
         grid: Grid,
     ) -> Tensor:
         """`scaled_dot_product_attention`, where a pair must also be an edge."""
-        q, k, v = query.to(value.dtype), key.to(value.dtype), value
-        if self._is_dense(q, k, grid):  # the original's very rounding, at any size that is traced
-            grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
-            return F.scaled_dot_product_attention(
-                q, k, v, attn_mask, dropout_p, is_causal, scale=scale, **grouped
-            )
+        q, k, v = autocast(query), autocast(key), autocast(value)
+        if self._is_dense(q, k, grid):  # a trace can tell this without fixing the sizes
+            return _ordinary(q, k, v, attn_mask, dropout_p, is_causal, scale)
         learned = attn_mask is not None and attn_mask.requires_grad
         replayable = self.recipe is not None and not dropout_p and not learned
         if replayable and torch.compiler.is_compiling() and not is_exporting():
@@ -84,34 +82,25 @@ class Diversion:
             return out
 
         form, terms = self._form(_scaled(q, scale), k, grid, attn_mask, is_causal)
-        ordinary = self.backend == "auto" and _is_ordinary(form)
-        if terms is None and ordinary and attn_mask is None and k.shape[1] == q.shape[1]:
-            return F.scaled_dot_product_attention(q, k, v, None, dropout_p, scale=scale)
-        bias = None
-        if terms is not None:
-            terms = terms if ordinary else _on_graph(terms, form)
-            if self.backend == "auto":
-                deaf = terms.amax(-1, keepdim=True) == -math.inf
-                terms = terms.masked_fill(deaf, 0)
-                return F.scaled_dot_product_attention(
-                    q, k, v, terms, dropout_p, scale=scale
-                ).masked_fill(deaf, 0)
-            form = form if form.shared else full_form(q.shape[2])
-            sensor, update = form.edge_list(q.device)
-            bias = terms.expand(-1, -1, form.updates, form.sensors)[..., update, sensor]
+        if self.backend == "auto" and _is_ordinary(form):
+            return _ordinary(q, k, v, attn_mask, dropout_p, is_causal, scale)
         return attention(
-            q, k, v, Graph(form), None, self.backend, dropout=dropout_p, edge_bias=bias, scale=scale
+            *(q, k, v, Graph(form)),
+            backend=self.backend,
+            dropout=dropout_p,
+            scale=scale,
+            score_mod=adding(terms),
         )
 
     def weights(
         self, q: Tensor, k: Tensor, v: Tensor, grid: Grid, mask: Tensor | None, scale: float
     ) -> Tensor:
         """The attention as `(batch, heads, queries, keys)`, 0 where there is no edge."""
-        q = _scaled(q, scale)
-        form, terms = self._form(q, k, grid, mask, False)
-        if terms is None:
-            return attention(q, k, v, Graph(form), return_weights=True)[1].to_dense()
-        return masked_softmax(q @ k.mT / math.sqrt(q.shape[-1]) + _on_graph(terms, form), None)
+        form, terms = self._form(_scaled(q, scale), k, grid, mask, False)
+        _, weighted = attention(
+            q, k, v, Graph(form), scale=scale, score_mod=adding(terms), return_weights=True
+        )
+        return weighted.to_dense()
 
     def _is_dense(self, q: Tensor, k: Tensor, grid: Grid) -> bool:
         if self.backend != "auto" or not isinstance(self.builder, Routed):
@@ -171,6 +160,18 @@ def additive(mask: object, q: Tensor, k: Tensor) -> Tensor:
     return mask.to(q.dtype).masked_fill(forbidden, -math.inf).reshape(shape)
 
 
+def adding(terms: Tensor | None) -> Callable[..., Tensor] | None:
+    """The `score_mod` that adds `terms`, which broadcast to the scores."""
+    if terms is None:
+        return None
+    terms = terms[(None,) * (4 - terms.ndim)]
+    # Indices of 0 on the broadcast axes keep the gradient as small as `terms`.
+    kept = [int(size > 1) for size in terms.shape]
+    return lambda score, b, h, i, j: (
+        score + terms[b * kept[0], h * kept[1], i * kept[2], j * kept[3]]
+    )
+
+
 def _patterns(builder: nn.Module) -> list[Any]:
     return [own.pattern for own in builder.modules() if isinstance(own, Tiled) and own.pattern]
 
@@ -190,8 +191,18 @@ def _is_padding(mask: Any, terms: Tensor, heard: Tensor) -> bool:
     return is_eager(terms) and not terms.requires_grad and bool(same.all())
 
 
-def _on_graph(terms: Tensor, form: Form) -> Tensor:
-    return torch.where(form.matrices(terms.device).exists, terms, -math.inf)
+def _ordinary(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """The original's very rounding."""
+    grouped = {"enable_gqa": True} if k.shape[1] != q.shape[1] else {}
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, **grouped)
 
 
 def _scaled(q: Tensor, scale: float | None) -> Tensor:

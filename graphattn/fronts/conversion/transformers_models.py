@@ -64,19 +64,20 @@ def text_models(model: nn.Module) -> list[Any]:
     if model.main_input_name == "pixel_values":
         return []
     if not attention_layers(model):
-        raise InputError(
-            f"cannot convert a {type(model).__name__}: it does not use transformers' attention "
-            "interface"
-        )
+        raise _without_the_interface(model)
     return [model]
+
+
+def _without_the_interface(model: nn.Module) -> InputError:
+    return InputError(
+        f"{type(model).__name__} does not use transformers' attention interface, so graphattn "
+        "cannot run its attention; keep its default attn_implementation"
+    )
 
 
 def divert_text(model: nn.Module, diversions: dict[int, Diversion]) -> None:
     for own in text_models(model):
-        own.config._attn_implementation = NAME
-        for module in own.modules():  # some parts have a copy of the configuration
-            if isinstance(module, PreTrainedModel):
-                module.config._attn_implementation = NAME
+        own.set_attn_implementation(NAME)
     _attach(model, diversions, _layer_methods)
 
 
@@ -150,36 +151,32 @@ def _vit_methods(root: Any) -> dict[str, Callable[..., Any]]:
     return {"forward": forward}
 
 
-def _restore(parent: Any, name: str, child: nn.Module | None) -> None:
-    """Convert a ViT that is being built from a stored configuration, as it gets its layers."""
-    record = vars(parent.config).get("graphattn") if isinstance(parent, PreTrainedModel) else None
-    if not record or child is None or not is_vit(parent) or attention_layers(parent):
+def _on_new_child(parent: Any, name: str, child: nn.Module | None) -> None:
+    """transformers tells an implementation nothing of a model being built, but torch does."""
+    if not isinstance(parent, PreTrainedModel) or child is None:
         return
-    if not (layers := attention_layers(child)):
-        return
-    if _UNSTORED in record or len(record) != len(layers):
+    asked = parent.config._attn_implementation == NAME and _is_in_library(type(parent))
+    if asked and not parent._can_set_attn_implementation():
+        raise _without_the_interface(parent)
+    inner = vars(child.config) if isinstance(child, PreTrainedModel) else {}
+    if inner.get("attn_implementation") == SAVED_NAME:  # so that it is refused as a whole too
+        _store(parent.config, "attn_implementation", SAVED_NAME)
+    record = vars(parent.config).get("graphattn")
+    if record and is_vit(parent) and attention_layers(child) and not attention_layers(parent):
+        parent._modules[name] = child
+        _restore(parent, record)
+
+
+def _restore(vit: nn.Module, record: list[Any]) -> None:
+    if _UNSTORED in record or len(record) != len(attention_layers(vit)):
         raise InputError(
-            f"this {type(parent).__name__} was saved with graphs that cannot be built for it; set "
+            f"this {type(vit).__name__} was saved with graphs that cannot be built for it; set "
             "graphattn = None in its configuration, load it, and call graphattn.convert as before"
         )
-    parent._modules[name] = child
-    diversions = {number: Diversion.on(data) for number, data in enumerate(record) if data}
-    divert(parent, parent, diversions)
-
-
-def _mark_owner(parent: Any, name: str, child: nn.Module | None) -> None:
-    """A model that is built around such a ViT asks for `SAVED_NAME` too, when it is saved again."""
-    if isinstance(parent, PreTrainedModel) and isinstance(child, PreTrainedModel):
-        _store(
-            parent.config,
-            "attn_implementation",
-            vars(parent.config).get("attn_implementation")
-            or vars(child.config).get("attn_implementation"),
-        )
+    divert(vit, vit, {number: Diversion.on(data) for number, data in enumerate(record) if data})
 
 
 for _name in (NAME, SAVED_NAME):
     AttentionInterface.register(_name, attend)
     AttentionMaskInterface.register(_name, make_mask)
-register_module_module_registration_hook(_restore)
-register_module_module_registration_hook(_mark_owner)
+register_module_module_registration_hook(_on_new_child)

@@ -16,7 +16,8 @@ from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.precision import widened
 from graphattn.core.tensors.softmax import masked_softmax
 from graphattn.errors import InputError
-from graphattn.fronts.conversion.diversion import Grid, additive
+from graphattn.fronts.conversion.diversion import Grid, adding, additive
+from graphattn.fronts.sdpa import scaled_dot_product_attention
 from graphattn.fronts.transformers.masks import LazyMask, Rule, is_traced
 
 LEAST_QUERIES, LEAST_PAIRS = 64, 512**2
@@ -109,6 +110,10 @@ def attend(
             module, q, k, v, _for_sdpa(mask), dropout, scaling, causal, scores.bias
         )
         return out, None
+    elif scores.suit_sdpa and (not isinstance(mask, Rule) or mask.is_full):
+        out = scaled_dot_product_attention(
+            q, k, v, _for_sdpa(mask), dropout, scale=scaling, enable_gqa=k.shape[1] != q.shape[1]
+        )
     else:
         out = _on_graph(q, k, v, mask, scores, dropout)
     return out.transpose(1, 2).contiguous(), weights if output_attentions else None
@@ -151,9 +156,9 @@ def _may_be_full(mask: Rule | Tensor, is_causal: bool) -> bool:
 
 
 def _can_skip(mask: Rule | Tensor, scores: Scores) -> bool:
-    if isinstance(mask, Rule):
-        return scores.bias is None or not mask.is_full
-    return True
+    if not isinstance(mask, Rule) or mask.is_full:
+        return scores.bias is None and _for_sdpa(mask) is not None
+    return scores.bias is not None or not mask.needs_no_matrix()
 
 
 def _for_sdpa(mask: Rule | Tensor) -> Tensor | None:
@@ -182,26 +187,26 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, scores: Scores) -> Tenso
 def _on_graph(
     q: Tensor, k: Tensor, v: Tensor, mask: Rule | Tensor, scores: Scores, dropout: float
 ) -> Tensor:
-    softcap, bias, shape = scores.softcap, scores.bias, (*q.shape[:3], k.shape[2])
+    softcap, bias = scores.softcap, scores.bias
     if isinstance(mask, Rule):
         graph = mask.graph()
     else:
         terms = additive(mask, q, k)
         seen = terms != -math.inf
-        graph = Graph.from_dense(seen.expand(-1, -1, *shape[2:]))
+        graph = Graph.from_dense(seen.expand(-1, -1, q.shape[2], k.shape[2]))
         if terms.requires_grad or terms.where(seen, 0).any():
             bias = terms if bias is None else bias + terms
-    bias = None if bias is None else bias.expand(shape)
+    biased = adding(bias)
 
-    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        if softcap is not None:
-            score = softcap * torch.tanh(score / softcap)
-        return score if bias is None else score + bias[b, h, i, j]
+    def capped(score: Tensor, *indices: Tensor) -> Tensor:
+        assert softcap is not None
+        score = softcap * torch.tanh(score / softcap)
+        return score if biased is None else biased(score, *indices)
 
     return attention(
-        *(q.to(v.dtype), k.to(v.dtype), v, graph),
+        *(q, k, v, graph),
         dropout=dropout,
         scale=scores.scale,
-        **({} if softcap is None and bias is None else {"score_mod": score_mod}),
-        **({} if scores.sinks is None else {"sinks": scores.sinks}),
+        score_mod=biased if softcap is None else capped,
+        sinks=scores.sinks,
     )

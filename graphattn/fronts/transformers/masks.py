@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as hf
 
 from graphattn.core.graphs.graph import Graph
+from graphattn.core.scores.tracing import trace_mask
 from graphattn.errors import InputError
 
 Made = TypeVar("Made")
@@ -66,6 +67,11 @@ class Rule:
         """Booleans, or None if `is_causal=allow_is_causal_skip` says it all."""
         return self._once("sdpa", self._for_sdpa)
 
+    def needs_no_matrix(self) -> bool:
+        """Whether `for_sdpa()` is None, without making it."""
+        stand_in = {"mask_function": lambda b, h, query, key: key >= 0, "use_vmap": False}
+        return self._once("plain", lambda: hf.sdpa_mask(**self._arguments() | stand_in) is None)
+
     def graph(self) -> Graph:
         return self._once("graph", self._graph)
 
@@ -83,19 +89,35 @@ class Rule:
         return mask
 
     def _graph(self) -> Graph:
-        sizes = self.kv_length, self.q_length
-        if self.is_full:
-            graph = Graph.full(sizes)
-        elif self.mask_function is hf.causal_mask_function:
-            last = torch.arange(self.q_length, device=self.device) + self.q_offset - self.kv_offset
-            stop = (last + 1).clamp(0, self.kv_length)
-            graph = Graph.from_ranges(torch.zeros_like(stop), stop, self.kv_length)
+        if (reach := self._reach()) is not None:
+            own = torch.arange(self.q_length, device=self.device) + self.q_offset - self.kv_offset
+            graph = Graph.from_ranges(own - reach[0], own + reach[1] + 1, self.kv_length)
         else:
             offsets = int(self.q_offset), self.kv_offset
             mask_mod = hf.add_offsets_to_mask_function(self.mask_function, *offsets)
+            sizes = self.kv_length, self.q_length
             graph = Graph.from_mask(mask_mod, sizes, batch=self.batch_size)
         real = self.padding()
         return graph if real is None or real.all() else graph.masked(None, real)
+
+    def _reach(self) -> tuple[int, int] | None:
+        """How far back and ahead a query sees, if the mask takes the very steps of a known one.
+
+        Any other is evaluated on every pair.
+        """
+        far, window = 2**40, self.local_size or 1
+        known = {
+            (far, far): hf.bidirectional_mask_function,
+            (far, 0): hf.causal_mask_function,
+            (window - 1, 0): hf.sliding_window_causal_mask_function(window),
+            (window, window): hf.sliding_window_bidirectional_mask_function(window),
+        }
+        own = trace_mask(self.mask_function)
+        for reach, function in known.items():
+            other = trace_mask(function)
+            if (own.text, own.numbers) == (other.text, other.numbers):
+                return reach
+        return None
 
     def packed(self, q_bounds: Tensor, k_bounds: Tensor | None) -> "Rule":
         """This rule within each of the sequences that `cu_seq_lens_q` and `cu_seq_lens_k` mark."""
