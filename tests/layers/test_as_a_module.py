@@ -228,10 +228,27 @@ def test_drop_path_acts_at_depth_one():
     assert len(logits.round(decimals=4).unique(dim=0)) == 4  # two branches, each kept or dropped
 
 
-def test_a_bias_past_the_limit_is_refused_with_the_remedy():
-    with torch.device("meta"):
-        model, lean = ga.create_model("pat_s"), ga.create_model("pat_s", full_bias="none")
-        images = torch.empty(1, 3, 800, 1344)
-    with pytest.raises(ValueError, match=r'got 211,680,000.*full_bias="none"'):
-        model(images)
-    assert lean(images).shape == (1, 1000)
+@pytest.mark.parametrize("kind", ["pair", "relative", "alibi"])
+@pytest.mark.parametrize("global_tokens", [0, 2])
+def test_large_full_attention_computes_the_bias_that_its_table_holds(
+    kind, global_tokens, monkeypatch
+):
+    layer = ga.GraphAttention(16, 2, "full", bias=kind, grid=(3, 4), global_tokens=global_tokens)
+    x = torch.randn(2, global_tokens + 7 * 9, 16)
+    for table in layer.bias.parameters():
+        torch.nn.init.normal_(table)
+    outcomes = []
+    for most, score in ((2**20, "dot"), (0, "custom")):
+        monkeypatch.setattr("graphattn.core.layers.position._MOST_PAIRS_IN_A_TABLE", most)
+        with ga.record_paths() as taken:
+            y = layer(x, grid=(7, 9))
+        assert (taken[0].backend, taken[0].path.rpartition("/")[2]) == ("numba", score)
+        outcomes.append([y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))])
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
+def test_a_default_pat_takes_a_large_image():
+    with torch.no_grad():
+        logits = ga.create_model("pat_nano").eval()(torch.rand(1, 3, 644, 797))
+    assert logits.shape == (1, 10)
+    assert logits.isfinite().all()

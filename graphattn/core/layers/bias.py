@@ -1,7 +1,8 @@
 """Learned position bias: by pair of cells, or by relative offset."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,9 @@ from graphattn.patterns import Pattern, offsets
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_limit
 
 KINDS = ("pair", "relative")
+
+ByPair = Callable[[Any, Any, Any], Any]
+"""The bias of a head, a query's cell and a key's cell, as a `score_mod` computes it."""
 
 
 class LearnedBias(nn.Module):
@@ -66,33 +70,62 @@ class FullBias(LearnedBias):
 
     def tables_for(self, grid: Sequence[int]) -> dict[str, Tensor]:
         """The parameters that a bias made for `grid` would hold."""
+        if self.kind == "pair":
+            _check_pairs(len(self.table), grid)
+            return {"table": resample_pairs(self.table, self._checked(grid), grid)}
+        table = resample(self.table.flatten(1), _offsets(self._checked(grid)), _offsets(grid))
+        return {"table": table.unflatten(1, _offsets(grid))}
+
+    def forward(self, form: Tiles, grid: Grid) -> list[Tensor]:
+        _check_one_grid(form)
+        _check_pairs(len(self.table), grid)
+        table = self.tables_for(grid)["table"]
+        if self.kind == "pair":
+            return [table]
+        place = _offset_places(grid, table.device)
+        return [_look_up(table, (place - place[:, None] + table[0].numel() // 2)[None])]
+
+    def by_pair(self, form: Tiles, grid: Grid) -> ByPair:
+        """The same bias, in memory that grows with the cells and not with their pairs."""
+        _check_one_grid(form)
+        if self.kind == "relative":
+            table = self.tables_for(grid)["table"].flatten(1)
+            place, centre = _offset_places(grid, table.device), table.shape[1] // 2
+            return lambda h, i, j: table[h, place[j] - place[i] + centre]
+        # Resampled along the queries, each key is still a mix of a few of the table's.
+        by_query = resample(self.table.mT, self._checked(grid), grid)
+        cells = torch.eye(self.table.shape[1], dtype=self.table.dtype, device=self.table.device)
+        corners = min(2 ** len(grid), len(cells))
+        weight, cell = resample(cells, self.grid, grid).topk(corners, dim=0)
+        mixes = list(zip(weight.unbind(), cell.unbind(), strict=True))
+        return lambda h, i, j: sum([by_query[h, cell[j], i] * weight[j] for weight, cell in mixes])
+
+    def _checked(self, grid: Sequence[int]) -> Grid:
+        """The table's own grid, if it has the axes of `grid`."""
         if len(grid) != len(self.grid):
             raise InputError(
                 f"the position bias is for a {by(self.grid)} grid, so it needs a "
                 f"{len(self.grid)}-D grid, got {by(grid)}"
             )
-        check_limit(
-            "the number of entries in a position bias",
-            len(self.table) * math.prod(grid) ** 2,
-            MAX_TABLE_ENTRIES,
-            f"full attention has one for each head and pair of the {by(grid)} cells. Use a smaller "
-            'input, a pattern or no bias: in a PAT model, more pattern_stages or full_bias="none"',
-        )
-        if self.kind == "pair":
-            return {"table": resample_pairs(self.table, self.grid, grid)}
-        table = resample(self.table.flatten(1), _offsets(self.grid), _offsets(grid))
-        return {"table": table.unflatten(1, _offsets(grid))}
+        return self.grid
 
-    def forward(self, form: Tiles, grid: Grid) -> list[Tensor]:
-        if form.grid != form.sensor_grid:
-            raise InputError(
-                f"a learned bias on full attention needs one grid, got {by(form.grid)} for x and "
-                f'{by(form.sensor_grid)} for context; use bias="alibi" or rope=True'
-            )
-        table = self.tables_for(grid)["table"]
-        return [
-            table if self.kind == "pair" else _look_up(table, _offset_index(grid, table.device))
-        ]
+
+def _check_pairs(heads: int, grid: Sequence[int]) -> None:
+    check_limit(
+        "the number of entries in a position bias",
+        heads * math.prod(grid) ** 2,
+        MAX_TABLE_ENTRIES,
+        f"here full attention has one for each head and pair of the {by(grid)} cells. Use a "
+        'smaller input, a pattern or no bias: in a PAT model, full_bias="none"',
+    )
+
+
+def _check_one_grid(form: Tiles) -> None:
+    if form.grid != form.sensor_grid:
+        raise InputError(
+            f"a learned bias on full attention needs one grid, got {by(form.grid)} for x and "
+            f'{by(form.sensor_grid)} for context; use bias="alibi" or rope=True'
+        )
 
 
 def _table(*shape: int) -> nn.Parameter:
@@ -109,9 +142,7 @@ def _offsets(grid: Sequence[int]) -> Grid:
 
 
 @planned
-def _offset_index(grid: Grid, device: torch.device) -> Tensor:
-    """`(1, cells, cells)`: each pair's place in the table of offsets."""
+def _offset_places(grid: Grid, device: torch.device) -> Tensor:
+    """`(cells,)`. The difference of two is their offset's place, from the table's centre."""
     place = np.ravel_multi_index(tuple(np.indices(grid)), _offsets(grid)).ravel()
-    return torch.from_numpy(place - place[:, None] + math.prod(_offsets(grid)) // 2)[None].to(
-        device
-    )
+    return torch.from_numpy(place).to(device, torch.int32)

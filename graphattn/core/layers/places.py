@@ -1,5 +1,7 @@
 """Where the nodes lie, and the two fixed ways of telling attention: RoPE and ALiBi."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
 from graphattn.core.forms.tables import Layout
+from graphattn.core.layers.bias import ByPair
 from graphattn.core.layers.boxes import box_of
 from graphattn.core.layers.tokens import Nodes
 from graphattn.core.tensors.caching import planned
@@ -75,6 +78,18 @@ def distance_tables(layout: Layout, grids: Grids, like: Tensor) -> tuple[Tensor,
         "the number of entries in a position bias", len(updates) * len(sensors), MAX_TABLE_ENTRIES
     )
     return ((updates[:, None] - sensors).norm(dim=-1)[None],)
+
+
+def alibi_by_pair(grids: Grids, slopes: Tensor) -> ByPair:
+    _check_axes("alibi", grids)
+    updates, sensors = _planned_places(grids, (), slopes.device, slopes.dtype)
+    axes = list(zip(updates.unbind(1), sensors.unbind(1), strict=True))
+
+    def by_pair(h: Any, i: Any, j: Any) -> Any:
+        squares: Any = sum([(own[i] - theirs[j]) ** 2 for own, theirs in axes])
+        return -slopes[h] * squares.sqrt()
+
+    return by_pair
 
 
 def edge_distances(form: Form, grids: Grids, causal: Axes, like: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from graphattn.core.forms import tables
@@ -9,11 +10,15 @@ from graphattn.core.forms.base import Form, Grid
 from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs.builders.heads import Heads, by_head, laid_by
 from graphattn.core.layers import places
-from graphattn.core.layers.bias import KINDS, FullBias, PatternBias
+from graphattn.core.layers.bias import KINDS, ByPair, FullBias, PatternBias
+from graphattn.core.operators.arguments import ScoreMod
+from graphattn.core.tensors.tracing import is_exporting
 from graphattn.errors import InputError, check_choice
+from graphattn.patterns.limits import MAX_TABLE_ENTRIES
 
 CHOICES = ("auto", "none", *KINDS, "alibi")
 
+_MOST_PAIRS_IN_A_TABLE = 2**20
 _NEEDS = "needs op='dot', or another operator that takes a bias, on a pattern or on full attention"
 _DECLARE = 'Set its attribute `lays` to that pattern, as in lays = "octagon"'
 
@@ -66,6 +71,12 @@ def bias_for(
     bias: nn.Module, form: Form, grids: places.Grids, causal: places.Axes, q: Tensor, heads: int
 ) -> tuple[Any, Tensor | None]:
     """What the operator gets as `bias`, and what only a value for each edge can say."""
+    if isinstance(form, Tiles) and _is_large_and_full(form, heads, q):
+        if isinstance(bias, FullBias):
+            return _as_score_mod(bias.by_pair(form, grids[0]), form.global_tokens), None
+        if isinstance(bias, Alibi):
+            by_pair = places.alibi_by_pair(grids, places.alibi_slopes(heads, q))
+            return _as_score_mod(by_pair, form.global_tokens), None
     if isinstance(bias, Alibi):
         return _alibi(form, grids, causal, places.alibi_slopes(heads, q))
     grid = grids[0]
@@ -76,6 +87,24 @@ def bias_for(
             "the layer has a position bias for each head's own pattern, so it takes no graph="
         )
     return [_tables(own, part, grid) for own, part in zip(bias, form.parts, strict=True)], None
+
+
+def _is_large_and_full(form: Tiles, heads: int, like: Tensor) -> bool:
+    """Whether to compute the bias in the kernel. Off the CPU a table is faster, while it fits."""
+    pairs = form.updates * form.sensors
+    large = pairs > _MOST_PAIRS_IN_A_TABLE if like.is_cpu else heads * pairs > MAX_TABLE_ENTRIES
+    return large and not form.pattern and not is_exporting()
+
+
+def _as_score_mod(by_pair: ByPair, global_tokens: int) -> ScoreMod:
+    def score_mod(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        if not global_tokens:
+            return score + by_pair(h, i, j)
+        i, j = i - global_tokens, j - global_tokens
+        bias = by_pair(h, i.clamp(min=0), j.clamp(min=0))
+        return torch.where((i < 0) | (j < 0), score, score + bias)
+
+    return score_mod
 
 
 def _learned(kind: str, builder: nn.Module, heads: int, grid: Grid | None) -> nn.Module | None:

@@ -21,8 +21,8 @@ from graphattn.core.tensors.checks import (
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 
-Bias = Tensor | Sequence[Tensor]
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Bias = Tensor | Sequence[Tensor] | ScoreMod
 Features = tuple[Tensor, Tensor | None, Tensor | None]
 
 
@@ -48,7 +48,7 @@ def dot_score(
         isinstance(scale, Real) and math.isfinite(scale)
     ):
         raise InputError(f"scale must be a finite number, got {scale!r}; to learn one, multiply q")
-    if bias is None:
+    if bias is None or callable(bias):
         return Dot(q, k, float(scale))
     tables = form.group_biases(bias, pinned(q.shape[1:2])[0])
     _check_tables(tables, q)
@@ -57,7 +57,13 @@ def dot_score(
     return Dot(q, k, float(scale), tables)
 
 
-def customised(call: Call, score_mod: ScoreMod | None, sinks: Tensor | None) -> Call:
+def customised(
+    call: Call, bias: Bias | None, score_mod: ScoreMod | None = None, sinks: Tensor | None = None
+) -> Call:
+    """`call` with a score and sinks. `bias` counts here if it is a function."""
+    if callable(bias):
+        first = score_mod or (lambda score, *indices: score)
+        score_mod = lambda score, *indices: bias(first(score, *indices), *indices)  # noqa: E731
     if score_mod is None and sinks is None:
         return call
     if sinks is not None:

@@ -20,7 +20,8 @@ class Operator(nn.Module):
             projections for them unless its builder needs some.
         reads_weights: Set it to False if it ignores the weights that Top-k gives its edges, as
             the score `dot` does; the layer then holds no calibration.
-        takes_bias: Whether `forward` takes the layer's position bias, as the argument `bias`.
+        takes_bias: Whether `forward` takes the layer's position bias, as the argument `bias`, to
+            hand on to `softmax_sum`: tables, or on large full attention a function.
         takes_own: Whether `forward` takes the update nodes' own values, as the argument `own`,
             when the layer has a `context`. Otherwise they are `v`.
         attends: Set it to False if it has no attention, so that a layer with dropout is refused

@@ -1,10 +1,9 @@
 """Scaled dot-product attention."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from graphattn.core.graphs.graph import Graph
+from graphattn.core.operators.arguments import Bias
 from graphattn.core.operators.base import Operator
 from graphattn.core.operators.primitives import softmax_sum
 
@@ -16,6 +15,6 @@ class Dot(Operator):
     takes_bias = True
 
     def forward(
-        self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, bias: Sequence[Tensor] | None = None
+        self, graph: Graph, q: Tensor, k: Tensor, v: Tensor, bias: Bias | None = None
     ) -> Tensor:
         return softmax_sum(graph, v, dot=(q, k), bias=bias)

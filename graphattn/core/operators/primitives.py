@@ -98,7 +98,7 @@ def attention(
             `softmax_sum`.
         bias: For a pattern, `(heads, update cells, sensor cells)`, each in row-major order of the
             kernel, or a sequence of those for several kernels. For a mask with a batch axis,
-            `(batch or 1, heads or 1, queries, keys)`.
+            `(batch or 1, heads or 1, queries, keys)`. A function is a second `score_mod`.
         backend: `"auto"`, `"reference"`, `"torch"`, `"dgl"`, `"numba"` or `"triton"`.
         dropout: The probability of dropping each edge's attention.
         return_weights: Also return the graph weighted by the attention, before dropout.
@@ -135,7 +135,7 @@ def attention(
     if plain and not (return_weights or dropout) and _stands_alone(graph, backend, scale):
         return shortcuts.run(graph._shortcuts, graph._form, (backend, scale), (q, k, v), long_way)
     asked, call = checked()
-    call = customised(call, score_mod, sinks)
+    call = customised(call, bias, score_mod, sinks)
     out = _run(asked, call, backend)
     return (out, Graph(weighted_form(call))) if return_weights else out
 
@@ -153,7 +153,7 @@ def attention_with_lse(
     asked, form = _in_scope(graph)
     q, k, v = autocast(q), autocast(k), autocast(v)
     call = _softmax_call(asked, form, _dot(form, v, q, k, scale, None), widened(v), None, 0.0)
-    both = _run(asked, customised(call, score_mod, None)._replace(with_lse=True), None)
+    both = _run(asked, customised(call, None, score_mod)._replace(with_lse=True), None)
     return both[..., :-1].to(v.dtype).contiguous(), both[..., -1].contiguous()
 
 
@@ -267,7 +267,7 @@ def softmax_sum(
     else:
         score = Given(edge_values(form, "scores=", scores, v))
     call = _softmax_call(asked, form, score, v, edge_bias, check_probability("dropout", dropout))
-    return _run(asked, _on_edge_list(call, edge_features), backend)
+    return _run(asked, _on_edge_list(customised(call, bias), edge_features), backend)
 
 
 @uncompiled_on_old_torch
@@ -363,7 +363,7 @@ def _on_edge_list(call: Call, features: Features | None) -> Call:
         call = call._replace(features=checked_features(call, features))
     elif not isinstance(call.score, Leaky):
         return call
-    if isinstance(call.score, Dot) and call.score.tables is not None:
+    if call.is_custom or (isinstance(call.score, Dot) and call.score.tables is not None):
         raise InputError("edge_features= takes no bias=; give it for each edge, as edge_bias=")
     return call._replace(form=as_edges(call.form, call.v.device))
 

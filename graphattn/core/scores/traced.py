@@ -102,7 +102,7 @@ def on_pairs(score_mod: Traced, scores: Tensor, live: Tensor, *indices: Tensor) 
     """
     live, *arguments = torch.broadcast_tensors(live, scores, *indices)
     shape, live = live.shape, live.flatten()
-    if not live.numel() or (is_eager(live) and not live.any()):
+    if not live.numel() or (is_eager(live) and not live.is_meta and not live.any()):
         return scores.expand(shape)
     stand_in = live.to(torch.uint8).argmax(0, keepdim=True)
     safe = [
