@@ -9,20 +9,21 @@ from graphattn.core.tensors.caching import Plans
 from graphattn.core.tensors.private import watched
 
 _MOST_COUNTED_NODES = 2**27
-_MOST_COUNTED_EDGES = 2**32
+_MOST_COUNTED_EDGES = 2**31
 
 
-def sorted_edges(index: Tensor, sensors: int, updates: int) -> EdgeList:
-    """`index` is int64 `(2, edges)`. Repeats of an edge stay in the order given."""
-    edges, starts = index.shape[1], None
+def sorted_edges(index: Tensor, sensors: int, updates: int, loops: int = 0) -> EdgeList:
+    """`index` is int64 `(2, edges)`, followed by so many self-loops. Repeats keep their order."""
+    edges, starts = index.shape[1] + loops, None
     if _can_count(index, sensors, updates):
         from graphattn.core.backends.numba.edge_sort import KERNEL, REPEATED, Inputs
 
-        inputs = Inputs(index, sensors, updates)
+        inputs = Inputs(index, sensors, updates, loops)
         sensor, update, place, starts, flags = KERNEL.results(inputs, index)
         repeated = flags[REPEATED]
     else:
         check_ends(index, sensors, updates)
+        index = torch.cat([index, torch.arange(loops, device=index.device).expand(2, -1)], dim=1)
         codes, place = torch.sort(codes_of(index[0], index[1]), stable=True)
         repeated = (codes[1:] == codes[:-1]).any()
         sensor, update = index[:, place]

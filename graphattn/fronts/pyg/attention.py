@@ -1,5 +1,6 @@
 """The three attention layers."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +23,8 @@ _WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith(("2.6.", "2.7."))
 
 class _Edges(NamedTuple):
     graph: Graph
-    index: Tensor
-    """As PyG has them after adding self-loops."""
+    index: Callable[[], Tensor]
+    """The edges as PyG has them after adding self-loops."""
     features: Tensor | None
     """In the order of `graph.edges()`."""
 
@@ -45,20 +46,26 @@ def _edges(
     layer: Any, edge_index: Tensor, edge_attr: Tensor | None, sides: tuple[int, int], loops: bool
 ) -> _Edges:
     """With `loops`, PyG's self-loops take the place of the given ones."""
-    given, nodes = edge_index, min(sides)
-    if loops:
-        if edge_index.layout != torch.strided or may_have_loops(edge_index):
-            given, edge_attr = remove_self_loops(edge_index, edge_attr)
-        fill = layer.fill_value if edge_index.layout != torch.strided else None
-        edge_index, _ = add_self_loops(given, None, fill, nodes)
-    graph, _ = layer._graph(edge_index, sides)  # which checks the index before anything reads by it
+    nodes, listed = min(sides), edge_index.layout == torch.strided
+    if loops and (not listed or may_have_loops(edge_index)):
+        edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
+
+    def index() -> Any:
+        fill = None if listed else layer.fill_value
+        return add_self_loops(edge_index, None, fill, nodes)[0] if loops else edge_index
+
+    # The graph checks the index before anything reads by it.
+    if loops and listed and sides[0] == sides[1]:
+        graph = Graph.from_edge_index(layer._index(edge_index), nodes, append_loops=True)
+    else:
+        graph, _ = layer._graph(index(), sides)
     if edge_attr is None:
-        return _Edges(graph, edge_index, None)
+        return _Edges(graph, index, None)
     if loops:
-        added = compute_loop_attr(given, edge_attr, nodes, False, layer.fill_value)
+        added = compute_loop_attr(edge_index, edge_attr, nodes, False, layer.fill_value)
         edge_attr = torch.cat([edge_attr, added])
     features = graph.arrange(edge_attr)
-    return _Edges(graph, edge_index, features if features.ndim == 2 else features[:, None])
+    return _Edges(graph, index, features if features.ndim == 2 else features[:, None])
 
 
 def _by_head(layer: Any, x: Tensor) -> Tensor:
@@ -124,8 +131,8 @@ def _additive(
         out = out + layer.bias
     if alpha is None:
         return out
-    alpha, sparse = _as_given(graph, alpha), edges.index.layout != torch.strided
-    return out, (set_sparse_value(edges.index, alpha) if sparse else edges.index, alpha)
+    alpha, index = _as_given(graph, alpha), edges.index()
+    return out, (index if index.layout == torch.strided else set_sparse_value(index, alpha), alpha)
 
 
 class GATConv(Fused, pyg.GATConv):  # type: ignore[misc]

@@ -8,13 +8,14 @@ other node in the high half and its place among the given edges in the low half.
 from typing import Any, NamedTuple
 
 import torch
+from numba import types
 from torch import Tensor
 
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.numba.job import IntsAt, skip
+from graphattn.core.backends.numba.job import INTS, IntsAt, skip
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_floats
-from graphattn.core.backends.numba.simd import inlined, step
+from graphattn.core.backends.numba.simd import emit_prefetch, inlined, instruction, step
 from graphattn.core.forms.edges import check_ends
 
 _OUTSIDE, REPEATED = range(2)
@@ -22,12 +23,17 @@ _STAGES = 7
 _HALF = 32
 _LOW = 2**_HALF - 1
 _EDGES_OF_A_TASK = 2**15
+_AHEAD = 24
+
+_prefetch = instruction(types.none, INTS, types.int64)(emit_prefetch)
 
 
 class Inputs(NamedTuple):
     index: Tensor
     sensors: int
     updates: int
+    loops: int
+    """How many self-loops follow the edges of `index`."""
 
 
 class Job(NamedTuple):
@@ -36,10 +42,11 @@ class Job(NamedTuple):
     first_stage: int
     stop_stage: int
     edges: int
+    loops: int
     sensors: int
     updates: int
     given: IntsAt
-    """`(2, edges)`."""
+    """`(2, edges − loops)`."""
     flags: IntsAt
     """Whether a node's number is out of range, and whether an edge comes twice."""
     scratch: IntsAt
@@ -54,12 +61,12 @@ class Job(NamedTuple):
 
 def _sort(inputs: Inputs) -> list[Tensor]:
     index, sensors, updates = inputs.index.contiguous(), inputs.sensors, inputs.updates
-    edges, nodes = index.shape[1], max(sensors, updates)
+    edges, nodes = index.shape[1] + inputs.loops, max(sensors, updates)
     shares = task_count(edges // max(_EDGES_OF_A_TASK, nodes))
     results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
     flags, scratch = index.new_zeros(2), _new_ints(shares * nodes + sensors + 1)
     tables = [x.data_ptr() for x in (index, flags, scratch, *results)]
-    job = Job(1, shares, 0, _STAGES, edges, sensors, updates, *map(IntsAt, tables))
+    job = Job(1, shares, 0, _STAGES, edges, inputs.loops, sensors, updates, *map(IntsAt, tables))
     if shares == 1:
         launch(kernel, job)
     else:
@@ -78,7 +85,7 @@ def _new_ints(count: int) -> Tensor:
 
 
 def _new_results(inputs: Inputs) -> list[Tensor]:
-    edges = inputs.index.shape[1]
+    edges = inputs.index.shape[1] + inputs.loops
     return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 2)]
 
 
@@ -114,12 +121,15 @@ def kernel(jobs: Any, task: int) -> None:
 def _count_sensors(counts: Any, job: Any, first: int, stop: int) -> None:
     for node in range(job.sensors):
         counts[node] = 0
-    for edge in range(first, stop):
-        sensor, update = job.given[edge], job.given[job.edges + edge]
+    given = job.edges - job.loops
+    for edge in range(first, min(stop, given)):
+        sensor, update = job.given[edge], job.given[given + edge]
         if (sensor < 0) | (sensor >= job.sensors) | (update < 0) | (update >= job.updates):
             job.flags[_OUTSIDE] = 1
         else:
             counts[sensor] += 1
+    for node in range(max(first - given, 0), stop - given):
+        counts[node] += 1
 
 
 @step
@@ -136,11 +146,20 @@ def _counts_to_slots(slots: Any, starts: Any, shares: int, nodes: int) -> None:
 
 @inlined
 def _place_by_sensor(slots: Any, job: Any, first: int, stop: int) -> None:
-    for edge in range(first, stop):
-        sensor = job.given[edge]
-        slot = slots[sensor]
-        slots[sensor] = slot + 1
-        job.update[slot] = job.given[job.edges + edge] << _HALF | edge
+    given = job.edges - job.loops
+    last = min(stop, given) - 1
+    for edge in range(first, last + 1):
+        _prefetch(job.update, slots[job.given[min(edge + _AHEAD, last)]])
+        _put(job.update, slots, job.given[edge], job.given[given + edge], edge)
+    for node in range(max(first - given, 0), stop - given):
+        _put(job.update, slots, node, node, given + node)
+
+
+@step
+def _put(rows: Any, slots: Any, key: int, other: int, place: int) -> None:
+    slot = slots[key]
+    slots[key] = slot + 1
+    rows[slot] = other << _HALF | place
 
 
 @inlined
@@ -156,10 +175,9 @@ def _place_by_update(slots: Any, job: Any, first: int, stop: int) -> None:
     for sensor in range(job.sensors):
         row = max(job.scratch[sensor], first), min(job.scratch[sensor + 1], stop)
         for edge in range(row[0], row[1]):
+            _prefetch(job.place, slots[job.update[min(edge + _AHEAD, stop - 1)] >> _HALF])
             packed = job.update[edge]
-            slot = slots[packed >> _HALF]
-            slots[packed >> _HALF] = slot + 1
-            job.place[slot] = sensor << _HALF | packed & _LOW
+            _put(job.place, slots, packed >> _HALF, sensor, packed & _LOW)
 
 
 @inlined
