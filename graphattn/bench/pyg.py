@@ -12,6 +12,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 
 from graphattn.bench import edge_lists
 from graphattn.bench.contest import OURS, Contest, Contestant, Setup, Table
+from graphattn.errors import InputError
 from graphattn.fronts.pyg.conversion import swapped
 
 EDGE_DIM = 8
@@ -22,6 +23,8 @@ _WITH_FEATURES = [(name, True) for name in _ATTENTION]
 
 def table(target: str, setup: Setup) -> Table:
     setup.takes(target, "edges", "heads", "head_dim")
+    if setup.backend != "auto":
+        raise InputError(f"--backend does not apply to {target}; leave it out")
     rows: dict[str, Callable[[], Contest]] = {}
     layers = [*_PLAIN, _WITH_FEATURES[-1]]
     graphs = [(path.stem, edge_lists.read_edges(path), layers) for path in setup.edges]
