@@ -23,7 +23,7 @@ from graphattn.core.backends.numba.attention import (
     weights_backward,
 )
 from graphattn.core.backends.numba.block_rows import Carried, Notes, carried_of
-from graphattn.core.backends.numba.block_sums import Sum, clear, gather_sums, owned
+from graphattn.core.backends.numba.block_sums import Sum, clear, gather_sums, owned, reach_of
 from graphattn.core.backends.numba.block_terms import (
     EdgeValues,
     Part,
@@ -96,14 +96,19 @@ def backward(jobs: Any, task: int) -> None:
     walk, room = job.walk, room_of(job.scratches, task)
     carried = carried_of(job.numbers, job.partial, job.plain, task)
     fill(carried.earlier, job.numbers.stride // WIDTH, 1.0)
-    first, last, own_from = walk.shares[task], walk.shares[task + 1], 0
+    first, last = walk.shares[task], walk.shares[task + 1]
+    own_from = own_to = cleared = 0
     for number in range(first, last):
         visit = arrive(ints_of(job.lists, task), walk, number, first, last)
         if number == first or visit.block == 0:
             own_from, own_to = owned(job.dk, walk, task, number)
-            if job.clears:
-                clear(job.dk, walk, visit, own_from, own_to)
-                clear(job.dv, walk, visit, own_from, own_to)
+            cleared = own_from
+        if job.clears:  # just before their first use, so that they are in the cache for it
+            is_last = number + 1 == last or visit.block + walk.span >= walk.blocks
+            reached = own_to if is_last else min(max(reach_of(visit, walk), cleared), own_to)
+            clear(job.dk, walk, visit, cleared, reached)
+            clear(job.dv, walk, visit, cleared, reached)
+            cleared = reached
         for head in range(visit.head, visit.head + walk.together):
             for lane in range(0, visit.sizes[0], LANES_OF_A_BLOCK):
                 for key in range(0, visit.sizes[1], chunk_size(visit)):
@@ -150,10 +155,10 @@ def _attend_backward(
     if present(op.v.start):
         score(op, room, at)
         _add_terms(job, room, carried, at, part, task)
-        if to_scores:
+        if to_scores or op.softmax:
             weights_backward(op, room, at)
         if op.softmax:
-            _softmax_backward(job, room, carried, at, part, to_scores)
+            _softmax_backward(job, room, carried, at, part)
         values_backward(op, room, at, gather_sums(room, job.dv, at, task, own_from))
     else:
         for lane in range(0, f.lanes, WIDTH):
@@ -204,11 +209,13 @@ def _add_terms(job: Job, room: Room, carried: Carried, at: Cells, part: Part, ta
 
 
 @inlined
-def _softmax_backward(
-    job: Job, room: Room, carried: Carried, at: Cells, part: Part, to_scores: bool
-) -> None:
+def _softmax_backward(job: Job, room: Room, carried: Carried, at: Cells, part: Part) -> None:
     """Turn the logits into weights, and the weights' gradient into the logits'."""
     f, whole = at.frame, part.visit.sizes[1] <= CHUNK
+    if not present(job.notes.softmax.start):
+        for lane in range(0, f.lanes, WIDTH):
+            strips.softmax_and_backward(room.alpha[lane], f.sensors, room.offsets, room.d_alpha[lane])
+        return
     if part.key == 0:
         dim = 0 if whole else job.op.value_dim
         block_rows.recall(carried, job.notes, room, job.op.out, at, dim)
@@ -218,7 +225,6 @@ def _softmax_backward(
         mean = strips.softmax_again(alpha, f.sensors, room.offsets, peak, total, d_alpha)
         if whole:
             store(carried.means, lane, load(carried.means, lane) + mean)
-        if to_scores:
-            strips.softmax_backward(d_alpha, f.sensors, alpha, load(carried.means, lane))
+        strips.softmax_backward(d_alpha, f.sensors, alpha, load(carried.means, lane))
     if part.key == 0 and present(job.notes.means.start):
         block_rows.note_means(job.notes, carried, at)

@@ -79,7 +79,7 @@ def new_results(inputs: Inputs) -> list[Tensor]:
 
 
 def _shapes_of_notes(inputs: Inputs) -> list[tuple[int, ...]]:
-    """Those of `Notes.softmax` and, unless the sizes rule out long rows, of `Notes.copy`."""
+    """Those of `Notes.softmax` and `Notes.copy`. Short rows are as quickly normalised again."""
     if not (inputs.softmax and inputs.with_notes):
         return []
     assert inputs.v is not None
@@ -88,7 +88,8 @@ def _shapes_of_notes(inputs: Inputs) -> list[tuple[int, ...]]:
         longest = tables.longest_row(inputs.layout)
     elif inputs.kind == "mask":
         longest = inputs.sensors
-    widths = [2, max(inputs.v.shape[3], WIDTH)] if longest > CHUNK else [2]
+    needed = [2] if inputs.with_lse or inputs.sinks is not None else []
+    widths = [2, max(inputs.v.shape[3], WIDTH)] if longest > CHUNK else needed
     return [(inputs.batch, inputs.heads, inputs.updates, width) for width in widths]
 
 

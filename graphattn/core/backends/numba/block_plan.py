@@ -185,7 +185,7 @@ def _walk(blocks: Blocks, t: Tensors, named: dict[str, Any], threads: int) -> tu
         keys=ints_at(blocks.keys),
         stops=ints_at(blocks.stops),
         bits=ints_at(blocks.bits),
-        skips=int(not in_cells),
+        skips=int(not in_cells and span == 1),
         query_mask=strided(named.get("query_mask")),
         key_mask=strided(named.get("key_mask")),
     )

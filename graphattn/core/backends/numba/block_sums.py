@@ -83,6 +83,15 @@ def owned(sums: Any, walk: Walk, task: int, number: int) -> tuple[int, int]:
 
 
 @step
+def reach_of(visit: Visit, walk: Walk) -> int:
+    """The key after the visit's last."""
+    highest = -1
+    for cell in range(visit.sizes[1] * walk.span):
+        highest = max(highest, visit.keys[cell])
+    return highest + 1
+
+
+@step
 def clear(sums: Sum, walk: Walk, visit: Visit, start: int, stop: int) -> None:
     first = plane(sums.total, visit.sample, visit.head)
     for node in range(start, stop if present(first) else 0):

@@ -85,16 +85,18 @@ def mask(block: Block, at: Cells, part: Part, value: float) -> None:
 
 @step
 def table_rows(rows: Matrix, t: Table, head: int, walk: Walk, at: Cells, part: Part) -> Matrix:
-    """Each lane's row. An absent lane, whose gradient is 0, shares that of the last real one."""
-    visit, by_cell = part.visit, has_ints(t.variant)
+    """Each lane's row. An absent lane, whose gradient is 0, shares one that its task may write."""
+    visit, nodes, last = part.visit, at.updates.nodes, at.frame.lanes - 1
+    if not has_ints(t.variant):
+        first = plane(t.table, at.sample, head)
+        for lane in range(at.updates.listed):
+            rows[lane] = advance(first, nodes[lane if nodes[lane] >= 0 else last] * t.table.node)
+        return rows
+    first = plane(t.table, 0, head)
     for lane in range(at.updates.listed):
-        own = lane if at.updates.nodes[lane] >= 0 else at.frame.lanes - 1
-        if by_cell:
-            block = min(visit.block + own % walk.span, walk.blocks - 1)
-            first, row = plane(t.table, t.variant[block], head), visit.cells[part.lane + own]
-        else:
-            first, row = plane(t.table, at.sample, head), at.updates.nodes[own]
-        rows[lane] = advance(first, row * t.table.node)
+        block = min(visit.block + lane, walk.blocks - 1) if walk.span > 1 else visit.block
+        cell = visit.cells[part.lane + lane]
+        rows[lane] = advance(first, t.variant[block] * t.table.batch + cell * t.table.node)
     return rows
 
 
@@ -127,7 +129,7 @@ def move_edges(block: Block, e: EdgeValues, walk: Walk, at: Cells, part: Part, a
     ranked = has_ints(e.rank)
     for lane in range(at.frame.lanes):
         if at.updates.nodes[lane] >= 0:
-            own = lane % walk.span
+            own = lane & (walk.span - 1)
             line, row = block[lane], advance(values, e.first[at.updates.nodes[lane]])
             rank = skip(e.rank, first_entry(part.visit, walk, own)[0] + part.key)
             for cell in range(at.frame.sensors):
@@ -142,7 +144,7 @@ def move_edges(block: Block, e: EdgeValues, walk: Walk, at: Cells, part: Part, a
 @step
 def cut_self_loops(block: Block, walk: Walk, at: Cells) -> None:
     for lane in range(at.frame.lanes):
-        line, node, own = block[lane], at.updates.nodes[lane], lane % walk.span
+        line, node, own = block[lane], at.updates.nodes[lane], lane & (walk.span - 1)
         for cell in range(at.frame.sensors):
             if at.sensors.nodes[cell * walk.span + own] == node:
                 line[cell * WIDTH] = 0

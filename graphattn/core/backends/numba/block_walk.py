@@ -59,7 +59,7 @@ class Visit(NamedTuple):
     cells: Any
     """Each lane's cell in its block."""
     keys: Any
-    """An absent one is negative: `~key`."""
+    """An absent one is negative; in a mask, `~key`."""
     bits: Any
     ahead: int
     """How far from these five the next visit's are."""
@@ -111,41 +111,41 @@ def first_entry(visit: Visit, walk: Walk, own: int) -> Any:
 @step
 def _list_queries(visit: Visit, walk: Walk) -> None:
     """Padding is absent, and so is a query without bits. Only bits and bundles keep its lane."""
-    masked, attending = has_ints(walk.bits), -1
-    if masked:
-        entries, attending = first_entry(visit, walk, 0), 0
-        for entry in range(entries[0], entries[1]):
-            attending |= walk.bits[entry]
-    lanes, real_lanes, first = 0, 0, visit.block * walk.cells
-    for cell in range(walk.cells * walk.span):
-        node = walk.queries[first + cell] if first + cell < walk.blocks * walk.cells else -1
-        real = node >= 0 and attending >> (cell & 63) & 1 != 0
-        real = real and _is_real(walk.query_mask, visit, node)
-        visit.queries[lanes], visit.cells[lanes] = node if real else -1, cell * (walk.span == 1)
-        real_lanes |= real << (lanes & 63)
-        lanes += real or masked or walk.span > 1
-    while walk.span == 1 and lanes and visit.queries[lanes - 1] < 0:
-        lanes -= 1
-    visit.sizes[0], visit.sizes[2] = lanes, real_lanes
+    masked, lanes, first = has_ints(walk.bits), 0, visit.block * walk.cells
+    keeps_lanes, step_of_cell = masked or walk.span > 1, int(walk.span == 1)
+    for cell in range(min(walk.cells * walk.span, walk.blocks * walk.cells - first)):
+        node = walk.queries[first + cell]
+        real = node >= 0 and _is_real(walk.query_mask, visit, node)
+        visit.queries[lanes], visit.cells[lanes] = node if real else -1, cell * step_of_cell
+        lanes += real or keeps_lanes
     for lane in range(lanes, lanes + WIDTH):
-        visit.queries[lane] = -1
+        visit.queries[lane], visit.cells[lane] = -1, 0
+    visit.sizes[0] = walk.span if walk.span > 1 else lanes
+    if masked:
+        _drop_queries_without_bits(visit, walk)
+
+
+@step
+def _drop_queries_without_bits(visit: Visit, walk: Walk) -> None:
+    entries, attending, real, lanes = first_entry(visit, walk, 0), 0, 0, 0
+    for entry in range(entries[0], entries[1]):
+        attending |= walk.bits[entry]
+    for lane in range(walk.cells):
+        if attending >> lane & 1 and visit.queries[lane] >= 0:
+            real, lanes = real | 1 << lane, lane + 1
+        else:
+            visit.queries[lane] = -1
+    visit.sizes[0], visit.sizes[2] = lanes, real
 
 
 @step
 def _list_keys(visit: Visit, walk: Walk) -> None:
     """Padding is absent, and so is a key that only padding attends to. One is always listed."""
-    masked, span, most = has_ints(walk.bits), walk.span, 1
+    span, most = walk.span, 1
     for own in range(span):
-        count, entries = 0, first_entry(visit, walk, own)
-        if visit.queries[own] >= 0 or (span == 1 and visit.sizes[0]):
-            for entry in range(entries[0], entries[1]):
-                first, bits = walk.keys[entry], walk.bits[entry] & visit.sizes[2] if masked else -1
-                for node in range(first, walk.stops[entry] if masked else first + 1):
-                    real = bits != 0 and 0 <= node < walk.key_count
-                    real = real and _is_real(walk.key_mask, visit, node)
-                    visit.keys[count * span + own] = node if real else ~max(node, 0)
-                    visit.bits[count] = bits
-                    count += real or not walk.skips
+        count = 0
+        if visit.sizes[0] if span == 1 else visit.queries[own] >= 0:
+            count = _list_runs(visit, walk) if has_ints(walk.bits) else _list_row(visit, walk, own)
         for earlier in range(own if count > most else 0):
             for cell in range(most, count):
                 visit.keys[cell * span + earlier] = -1
@@ -153,6 +153,34 @@ def _list_keys(visit: Visit, walk: Walk) -> None:
         for cell in range(count, most):
             visit.keys[cell * span + own] = -1
     visit.sizes[1] = most
+
+
+@step
+def _list_row(visit: Visit, walk: Walk, own: int) -> int:
+    entries, count = first_entry(visit, walk, own), 0
+    if not (walk.skips or present(walk.key_mask.start)):
+        keys, count = skip(walk.keys, entries[0]), entries[1] - entries[0]
+        for cell in range(count):
+            visit.keys[cell * walk.span + own] = keys[cell] if keys[cell] < walk.key_count else -1
+        return count
+    for entry in range(entries[0], entries[1]):
+        node = walk.keys[entry]
+        real = 0 <= node < walk.key_count and _is_real(walk.key_mask, visit, node)
+        visit.keys[count * walk.span + own] = node if real else -1
+        count += real or not walk.skips
+    return count
+
+
+@step
+def _list_runs(visit: Visit, walk: Walk) -> int:
+    entries, count = first_entry(visit, walk, 0), 0
+    for entry in range(entries[0], entries[1]):
+        bits = walk.bits[entry] & visit.sizes[2]
+        for node in range(walk.keys[entry], walk.stops[entry]):
+            real = bits != 0 and _is_real(walk.key_mask, visit, node)
+            visit.keys[count], visit.bits[count] = node if real else ~node, bits
+            count += real or not walk.skips
+    return count
 
 
 @step
@@ -164,6 +192,8 @@ def _is_real(mask: Strided, visit: Visit, node: int) -> bool:
 def chunk_size(visit: Visit) -> int:
     """As even as can be."""
     keys = visit.sizes[1]
+    if keys <= CHUNK:
+        return CHUNK
     size = -(-keys // -(-keys // CHUNK))
     return size + -size % _GRAIN  # type: ignore[no-any-return]
 

@@ -13,6 +13,7 @@ from graphattn.core.backends.numba.simd import (
     WIDTH,
     Vector,
     add_to,
+    any_lane,
     exp,
     fma,
     load,
@@ -56,13 +57,9 @@ def softmax(
     `peak` is the largest logit of earlier keys, and `total` the sum of their exponentials less
     that. It returns the two with these keys, and the share that is left for the earlier ones.
     """
-    earlier_peak = peak
-    for place in range(0, sensors * WIDTH, WIDTH):
-        logit = _logit(scores, offsets, place)
-        store(scores, place, logit)
-        peak = maximum(peak, logit)
-    base = where(peak == -math.inf, 0, peak)
-    earlier, sums = total * _raised(earlier_peak - base), splat(0)
+    earlier_peak, peak = peak, maximum(peak, _logits(scores, sensors, offsets))
+    base, sums = where(peak == -math.inf, 0, peak), splat(0)
+    earlier = total * _raised(earlier_peak - base) if any_lane(total > 0) else total
     for place in range(0, sensors * WIDTH, WIDTH):
         raised = _raised(load(scores, place) - base)
         store(scores, place, raised)
@@ -71,6 +68,34 @@ def softmax(
     share = where(total == 0, 0, 1 / total)
     rescale(scores, sensors, share)
     return peak, total, earlier * share
+
+
+@step
+def softmax_and_backward(scores: Strip, sensors: int, offsets: Strip, gradient: Strip) -> None:
+    """`softmax` over all the keys, and `softmax_backward`, in fewer passes."""
+    peak, total, mean = _logits(scores, sensors, offsets), splat(0), splat(0)
+    base = where(peak == -math.inf, 0, peak)
+    for place in range(0, sensors * WIDTH, WIDTH):
+        raised = _raised(load(scores, place) - base)
+        store(scores, place, raised)
+        total, mean = total + raised, fma(raised, load(gradient, place), mean)
+    share = where(total == 0, 0, 1 / total)
+    mean *= share
+    for place in range(0, sensors * WIDTH, WIDTH):
+        alpha = load(scores, place) * share
+        store(scores, place, alpha)
+        store(gradient, place, alpha * (load(gradient, place) - mean))
+
+
+@step
+def _logits(scores: Strip, sensors: int, offsets: Strip) -> Vector:
+    """Add the offsets, and return the largest logit."""
+    peak = splat(-math.inf)
+    for place in range(0, sensors * WIDTH, WIDTH):
+        logit = _logit(scores, offsets, place)
+        store(scores, place, logit)
+        peak = maximum(peak, logit)
+    return peak
 
 
 @step
