@@ -40,9 +40,8 @@ def pattern_core(name: str, pattern: Pattern, setup: Setup) -> Contest:
     leaves = (q, k, v, *biases)
 
     def ours(label: str, backend: str) -> Contestant:
-        return Contestant(
-            label, lambda: attention(q, k, v, Graph(graph), biases or None, backend), leaves
-        )
+        laid = Graph(graph)
+        return Contestant(label, lambda: attention(q, k, v, laid, biases or None, backend), leaves)
 
     def peer(attend: pattern_peers.Attend) -> Tensor:
         return attend(q, k, v, torch.cat([b.flatten(1) for b in biases], 1) if biases else None)

@@ -131,9 +131,11 @@ def attention(
         asked, call = checked()
         return _run(asked, call._replace(log=log), backend)
 
-    plain = bias is None and edge_bias is None and score_mod is None and sinks is None
+    plain = not callable(bias) and edge_bias is None and score_mod is None and sinks is None
     if plain and not (return_weights or dropout) and _stands_alone(graph, backend, scale):
-        return shortcuts.run(graph._shortcuts, graph._form, (backend, scale), (q, k, v), long_way)
+        tables = [] if bias is None else bias if isinstance(bias, list | tuple) else [bias]
+        options, given = (backend, scale, type(bias)), (q, k, v, *tables)
+        return shortcuts.run(graph._shortcuts, graph._form, options, given, long_way)
     asked, call = checked()
     call = customised(call, bias, score_mod, sinks)
     out = _run(asked, call, backend)

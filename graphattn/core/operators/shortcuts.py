@@ -4,6 +4,7 @@ A small call would spend most of its time on checks and on the choice of a path.
 on the graph, the options and the kind of the tensors, so their outcome is kept with the graph.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,10 @@ from graphattn.core.tensors.caching import Plans
 from graphattn.core.tensors.precision import autocasting
 from graphattn.core.tensors.tracing import is_eager
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+Source = Callable[[Sequence[Tensor]], Tensor]
+
 
 def run(
     kept: Plans,
@@ -26,7 +31,7 @@ def run(
     long_way: Callable[[list[Launched] | None], Tensor],
 ) -> Tensor:
     """`long_way(log)`, or its one kernel if that takes only `given` and the form's own tensors."""
-    kinds = [type(x) is Tensor and (x.shape, x.dtype, x.device, x.requires_grad) for x in given]
+    kinds = [type(x) in _PLAIN and (x.shape, x.dtype, x.device, x.requires_grad) for x in given]
     if not (is_eager() and all(kinds)) or autocasting(given[0].device) or choices.recording():
         return long_way(None)
     ids = list(map(id, given))
@@ -35,22 +40,37 @@ def run(
     if not found:
         log: list[Launched] = []
         out = long_way(log)
-        found.append(_shortcut(log, out, form, ids))
+        found.append(_shortcut(log, out, form, given))
         return out
     if found[0] is None:
         return long_way(None)
     recipe, sources = found[0]
-    result: Tensor = recipe([given[x] if type(x) is int else x for x in sources])
+    result: Tensor = recipe([source(given) for source in sources])
     return result
 
 
-def _shortcut(log: list[Launched], out: Tensor, form: Form, ids: list[int]) -> Any:
-    """The recipe, and for each of its tensors a place in `given` or the form's tensor; or None."""
+def _shortcut(log: list[Launched], out: Tensor, form: Form, given: Sequence[Tensor]) -> Any:
+    """The recipe and where each of its tensors comes from, or None."""
     own: list[Tensor] = []
     leaves.take(form, own)
-    if len(log) != 1 or log[0].out is not out or form.values is not None:
+    changes = form.values is not None or any(x.requires_grad for x in own)
+    if len(log) != 1 or log[0].out is not out or changes or {*map(id, own)} & {*map(id, given)}:
         return None
-    fixed = [id(x) for x in own if not x.requires_grad and id(x) not in ids]
-    if len(fixed) < len(own) or not all(id(x) in (*ids, *fixed) for x in log[0].tensors):
-        return None
-    return log[0].recipe, [ids.index(id(x)) if id(x) in ids else x for x in log[0].tensors]
+    sources = [_source(tensor, own, given) for tensor in log[0].tensors]
+    return None if None in sources else (log[0].recipe, sources)
+
+
+def _source(tensor: Tensor, own: list[Tensor], given: Sequence[Tensor]) -> Source | None:
+    if any(tensor is x for x in own):
+        return lambda given: tensor
+    if places := [place for place, x in enumerate(given) if tensor is x]:
+        return operator.itemgetter(places[0])
+    # A pattern's bias gains an axis. Its memory tells which it was only if no other shares that.
+    sharing = [place for place, x in enumerate(given) if x.data_ptr() == tensor.data_ptr()]
+    if (
+        len(sharing) == 1
+        and tensor.shape[1:2] == (1,)
+        and tensor[:, 0].is_set_to(given[sharing[0]])
+    ):
+        return lambda given: given[sharing[0]][:, None]
+    return None

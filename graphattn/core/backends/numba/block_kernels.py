@@ -47,7 +47,7 @@ from graphattn.core.backends.numba.block_walk import (
 )
 from graphattn.core.backends.numba.blocks import LANES_OF_A_BLOCK, Rows, fill
 from graphattn.core.backends.numba.job import Scratch, Strided, has_ints, ints_of
-from graphattn.core.backends.numba.simd import WIDTH, inlined, load, present, store
+from graphattn.core.backends.numba.simd import WIDTH, inlined, load, present, splat, store
 
 
 class Job(NamedTuple):
@@ -95,7 +95,6 @@ def backward(jobs: Any, task: int) -> None:
     job = jobs[0]
     walk, room = job.walk, room_of(job.scratches, task)
     carried = carried_of(job.numbers, job.partial, job.plain, task)
-    fill(carried.earlier, job.numbers.stride // WIDTH, 1.0)
     first, last = walk.shares[task], walk.shares[task + 1]
     own_from = own_to = cleared = 0
     for number in range(first, last):
@@ -124,15 +123,16 @@ def _attend(job: Job, room: Room, carried: Carried, at: Cells, part: Part, task:
         move_edges(room.alpha, job.edges, job.walk, at, part, False)
         return
     _add_terms(job, room, carried, at, part, task)
-    if part.key == 0:
-        block_rows.start(carried, job.notes, at)
+    sunk = present(job.notes.sinks.start)
+    sink = job.notes.sinks.start[at.head * job.notes.sinks.head] if sunk else -math.inf
     for lane in range(0, f.lanes, WIDTH):
         warm(op.q, op.key_dim * (part.key + f.sensors == keys), at, part.visit.ahead, lane)
         if op.softmax:
-            peak, total, earlier = strips.softmax(
-                room.alpha[lane], f.sensors, room.offsets,
-                load(carried.peaks, lane), load(carried.totals, lane),
-            )  # fmt: skip
+            # A sink is a key that came before all others.
+            peak = load(carried.peaks, lane) if part.key else splat(sink)
+            total = load(carried.totals, lane) if part.key else splat(sunk)
+            alpha = room.alpha[lane]
+            peak, total, earlier = strips.softmax(alpha, f.sensors, room.offsets, peak, total)
             store(carried.peaks, lane, peak)
             store(carried.totals, lane, total)
             store(carried.earlier, lane, earlier)
@@ -214,7 +214,9 @@ def _softmax_backward(job: Job, room: Room, carried: Carried, at: Cells, part: P
     f, whole = at.frame, part.visit.sizes[1] <= CHUNK
     if not present(job.notes.softmax.start):
         for lane in range(0, f.lanes, WIDTH):
-            strips.softmax_and_backward(room.alpha[lane], f.sensors, room.offsets, room.d_alpha[lane])
+            strips.softmax_and_backward(
+                room.alpha[lane], f.sensors, room.offsets, room.d_alpha[lane]
+            )
         return
     if part.key == 0:
         dim = 0 if whole else job.op.value_dim

@@ -1,6 +1,5 @@
 """What a query carries from chunk to chunk of its keys, and from one pass to the other."""
 
-import math
 from typing import NamedTuple
 
 from graphattn.core.backends.numba.attention import Cells, Room, of_updates, update_rows
@@ -38,7 +37,7 @@ class Carried(NamedTuple):
     peaks: Floats
     totals: Floats
     earlier: Floats
-    """The share of the attention that earlier chunks have."""
+    """The share of the attention that earlier chunks have; 1 in a plain sum."""
     means: Floats
     partial: Matrix
     """The sums over one chunk."""
@@ -49,16 +48,8 @@ class Carried(NamedTuple):
 @step
 def carried_of(numbers: Scratch, partial: Scratch, plain: Scratch, task: int) -> Carried:
     own = matrix_of(numbers, task)
+    fill(own[2], numbers.stride // WIDTH, 1.0)
     return Carried(own[0], own[1], own[2], own[3], matrix_of(partial, task), block_of(plain, task))
-
-
-@step
-def start(carried: Carried, notes: Notes, at: Cells) -> None:
-    """A sink is a key that came before all others."""
-    strips, sunk = at.updates.listed // WIDTH, present(notes.sinks.start)
-    fill(carried.peaks, strips, plane(notes.sinks, 0, at.head)[0] if sunk else -math.inf)
-    fill(carried.totals, strips, 1.0 if sunk else 0.0)
-    fill(carried.earlier, strips, 1.0)
 
 
 @step

@@ -93,10 +93,12 @@ def reach_of(visit: Visit, walk: Walk) -> int:
 
 @step
 def clear(sums: Sum, walk: Walk, visit: Visit, start: int, stop: int) -> None:
-    first = plane(sums.total, visit.sample, visit.head)
-    for node in range(start, stop if present(first) else 0):
+    first, width = plane(sums.total, visit.sample, visit.head), walk.together * sums.width
+    nodes = stop - start if present(first) else 0
+    rows, width = (1, nodes * width) if width == sums.total.node else (nodes, width)
+    for node in range(start, start + rows):
         row = advance(first, node * sums.total.node)
-        for column in range(walk.together * sums.width):
+        for column in range(width):
             row[column] = 0
 
 
