@@ -4,16 +4,22 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch_geometric.nn as pyg
 from torch import Tensor, nn
-from torch_geometric.utils import to_torch_csr_tensor
 
 from graphattn.bench import edge_lists
 from graphattn.bench.contest import OURS, Contest, Contestant, Setup, Table
 from graphattn.errors import InputError
-from graphattn.fronts.pyg.conversion import swapped
+
+try:
+    import torch_geometric.nn as pyg
+    from torch_geometric.utils import to_torch_csr_tensor
+
+    from graphattn.fronts.pyg.conversion import swapped
+except ModuleNotFoundError:
+    raise InputError("this table needs PyG: pip install 'graphattn[pyg]'") from None
 
 EDGE_DIM = 8
 _ATTENTION = ("GATConv", "GATv2Conv", "TransformerConv")
@@ -59,7 +65,7 @@ def _contest(row: str, setup: Setup, index: Tensor, name: str, features: bool) -
         contestant("PyG, compiled", theirs, index, compiled=True),
     ]
     if name == "GCNConv" and row.partition(",")[0] != "molecules":
-        cached = copy.deepcopy(theirs)
+        cached: Any = copy.deepcopy(theirs)
         cached.cached = True
         with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors a beta
             matrix = to_torch_csr_tensor(index.flip(0), size=(nodes, nodes)).to(setup.dtype)

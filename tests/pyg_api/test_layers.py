@@ -273,6 +273,7 @@ def test_subclasses_and_float64():
 def test_an_explainer_finds_the_same_edges():
     theirs, (_, (x, index)) = pyg.GAT(6, 8, 2, 3, heads=2), plain_input("GINConv")
     config = {"mode": "regression", "task_level": "node", "return_type": "raw"}
+    fused.GATConv(1, 1)  # PyG rewrites a class when its first layer is made
     ours, masks = ga.convert(theirs), []
     for model in (ours, theirs):
         torch.manual_seed(0)

@@ -57,7 +57,7 @@ def edge_form(edge_index: Any, nodes: Sizes, weights: Any, loops: bool = False) 
     index = _tensor("an edge index", edge_index)
     if index.ndim != 2 or len(index) != 2:
         raise InputError(f"an edge index has shape (2, edges), got {tuple(index.shape)}")
-    if index.numel() and (index.is_floating_point() or index.dtype == torch.bool):
+    if (index.is_floating_point() or index.dtype == torch.bool) and index.numel():
         raise InputError(f"an edge index holds integers, got {index.dtype}")
     two_sets = isinstance(nodes, Sequence)
     if loops and two_sets:

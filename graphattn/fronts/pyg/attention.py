@@ -23,7 +23,7 @@ _WEIGHTS_FOR_FALSE = torch_geometric.__version__.startswith(("2.6.", "2.7."))
 
 class _Edges(NamedTuple):
     graph: Graph
-    index: Callable[[], Tensor]
+    edge_index: Callable[[], Tensor]
     """The edges as PyG has them after adding self-loops."""
     features: Tensor | None
     """In the order of `graph.edges()`."""
@@ -51,8 +51,9 @@ def _edges(
         edge_index, edge_attr = remove_self_loops(edge_index, edge_attr)
 
     def index() -> Any:
-        fill = None if listed else layer.fill_value
-        return add_self_loops(edge_index, None, fill, nodes)[0] if loops else edge_index
+        if not loops:
+            return edge_index
+        return add_self_loops(edge_index, None, None if listed else layer.fill_value, nodes)[0]
 
     # The graph checks the index before anything reads by it.
     if loops and listed and sides[0] == sides[1]:
@@ -131,7 +132,7 @@ def _additive(
         out = out + layer.bias
     if alpha is None:
         return out
-    alpha, index = _as_given(graph, alpha), edges.index()
+    alpha, index = _as_given(graph, alpha), edges.edge_index()
     return out, (index if index.layout == torch.strided else set_sparse_value(index, alpha), alpha)
 
 
@@ -234,7 +235,10 @@ class TransformerConv(Fused, pyg.TransformerConv):  # type: ignore[misc]
         q = _by_head(self, self.lin_query(own))
         k, v = _by_head(self, self.lin_key(heard)), _by_head(self, self.lin_value(heard))
         graph, _, features = _edges(self, edge_index, edge_attr, self._sides(x), False)
-        added = None if features is None else (features, *[_edge_matrix(self, features)] * 2)
+        added = None
+        if features is not None:
+            matrix = _edge_matrix(self, features)
+            added = features, matrix, matrix
         out = softmax_sum(graph, v, dot=(q, k), edge_features=added, dropout=_dropout(self))
         out = _joined(self, out)
         if self.root_weight:

@@ -28,6 +28,10 @@ class Fused(MessagePassing):  # type: ignore[misc]
     name of the class. So each layer must repeat those comments.
     """
 
+    # PyG keeps what a class inherits here for explainers, and then writes faster ones for it.
+    # Those that it wrote for the second base would ignore an explainer's mask.
+    propagate, edge_updater = MessagePassing.propagate, MessagePassing.edge_updater
+
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets PyG's layer, with the same parameters."""
         if Fused not in type(self).__bases__:
@@ -87,7 +91,7 @@ class Fused(MessagePassing):  # type: ignore[misc]
             batched = side.ndim > 2 and self.node_dim == -2
             if not (batched or (side.ndim == 2 and self.node_dim % 2 == 0)) or 0 in side.shape:
                 return "x is empty, or is not (nodes, features)"
-        sides = self._sides(pair, size)
+        sides = self._sides(x, size)
         if 0 in sides or not 0 <= getattr(self, "dropout", 0) < 1:
             return "there are no nodes, or all edges drop out"
         if self.flow != "source_to_target" and sides[0] != sides[1]:

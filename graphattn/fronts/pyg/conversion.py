@@ -1,7 +1,7 @@
 """Swapping PyG's layers in a model for the fused ones."""
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -25,5 +25,8 @@ def swapped(model: Model) -> Model:
     """A copy of `model` with fused layers. A subclass of PyG's has its own code, and is left."""
     model = copy.deepcopy(model)
     for module in model.modules():
-        module.__class__ = _FUSED.get(type(module), type(module))
+        if type(module) in _FUSED:
+            fused: Any = module
+            fused.__class__ = _FUSED[type(module)]
+            fused._set_jittable_templates()  # as when such a layer is made or unpickled
     return model

@@ -58,6 +58,7 @@ def _sum(x: Tensor, graph: Graph, weights: Tensor | None) -> Tensor:
 class GCNConv(Fused, pyg.GCNConv):  # type: ignore[misc]
     """`torch_geometric.nn.GCNConv`, with no vector stored for any edge."""
 
+    _cached_edge_index: Any
     _cached_graph: tuple[Tensor, Graph, Tensor | None] | None = None
     """With `cached=True`: the edges that PyG has cached, and what `_sorted` made of them."""
 
@@ -105,9 +106,8 @@ class GCNConv(Fused, pyg.GCNConv):  # type: ignore[misc]
     def _scaled_sum(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
         """The nodes are scaled by their degrees before and after the sum, in place of each edge."""
         nodes, dtype = x.size(-2), wide(x.dtype)
-        graph, weights = _sorted(
-            self, *self._looped(edge_index, edge_weight, nodes), (nodes, nodes)
-        )
+        edge_index, edge_weight = self._looped(edge_index, edge_weight, nodes)
+        graph, weights = _sorted(self, edge_index, edge_weight, (nodes, nodes))
         if weights is None:
             degree = graph.degrees(dtype=dtype)[0][:, None]
         else:

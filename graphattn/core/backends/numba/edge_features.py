@@ -41,8 +41,7 @@ class Room(NamedTuple):
     """A number for each head and feature."""
     wide: Rows
     """`CHUNK` keys, and then as many gradients."""
-    count: int
-    """How many features an edge has."""
+    edge_dim: int
 
 
 @inlined
@@ -162,11 +161,14 @@ def _chunk_backward(
         if d_keys.features.dim:
             d_features = at(d_keys.features, heard.first + edges[i]).start
             columns = rows_from(keys.columns.start, keys.columns.stride, 0, d_wide.stride)
-            add_dots(d_features, 1.0, at(d_joined, i), columns, first_of(room.lists, room.count, 1))
-    features, weights = at(keys.features, heard.first), rows_from(room.narrow.start, 1, 0, 1)
-    for feature in range(room.count if d_keys.columns.dim else 0):
+            add_dots(
+                d_features, 1.0, at(d_joined, i), columns, first_of(room.lists, room.edge_dim, 1)
+            )
+    numbers: Floats = room.narrow.start
+    features, weights = at(keys.features, heard.first), rows_from(numbers, 1, 0, 1)
+    for feature in range(room.edge_dim if d_keys.columns.dim else 0):
         for i in range(some.length):
-            weights.start[i] = at(features, edges[i]).start[feature]
+            numbers[i] = at(features, edges[i]).start[feature]
         d_column = at(d_keys.columns, feature)
         mix(d_column, d_column, weights, d_joined, joined)
 
@@ -180,7 +182,7 @@ def _add_row(out: Rows, row: Rows, heads: int) -> None:
 
 @inlined
 def _each_feature(room: Room) -> Listed:
-    return first_of(room.lists, room.count, room.lists.heads)
+    return first_of(room.lists, room.edge_dim, room.lists.heads)
 
 
 @inlined

@@ -29,11 +29,11 @@ _prefetch = instruction(types.none, INTS, types.int64)(emit_prefetch)
 
 
 class Inputs(NamedTuple):
-    index: Tensor
+    given: Tensor
     sensors: int
     updates: int
     loops: int
-    """How many self-loops follow the edges of `index`."""
+    """How many self-loops follow the `given` edges."""
 
 
 class Job(NamedTuple):
@@ -60,7 +60,7 @@ class Job(NamedTuple):
 
 
 def _sort(inputs: Inputs) -> list[Tensor]:
-    index, sensors, updates = inputs.index.contiguous(), inputs.sensors, inputs.updates
+    index, sensors, updates = inputs.given.contiguous(), inputs.sensors, inputs.updates
     edges, nodes = index.shape[1] + inputs.loops, max(sensors, updates)
     shares = task_count(edges // max(_EDGES_OF_A_TASK, nodes))
     results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
@@ -85,8 +85,8 @@ def _new_ints(count: int) -> Tensor:
 
 
 def _new_results(inputs: Inputs) -> list[Tensor]:
-    edges = inputs.index.shape[1] + inputs.loops
-    return [inputs.index.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 2)]
+    edges = inputs.given.shape[1] + inputs.loops
+    return [inputs.given.new_empty(size) for size in (edges, edges, edges, inputs.updates + 1, 2)]
 
 
 KERNEL = Kernel("cpu_edge_sort", Inputs, _sort, lambda *unused: {}, _new_results)

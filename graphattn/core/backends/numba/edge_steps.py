@@ -179,7 +179,9 @@ def add_leaky(scores: Floats, sums: Floats, slope: float, count: int) -> None:
 
 
 @step
-def add_leaky_backward(d_own: Rows, d_scores: Floats, sums: Floats, slope: float, heard: Heard):  # type: ignore[no-untyped-def]
+def add_leaky_backward(
+    d_own: Rows, d_scores: Floats, sums: Floats, slope: float, heard: Heard
+) -> None:
     """Turn `d_scores` into the gradient of `sums`, and set that of the node's own term."""
     totals = splat(0)
     for i in range(0, heard.numbers, WIDTH):

@@ -184,7 +184,9 @@ class _Walk:
 
     def launch(self, kernel: Kernel, **results: Tensor) -> None:
         x, tensors = self.x, self.tensors | results
-        rows = _NO_TENSORS | {name: features(own, x.heads) for name, own in tensors.items()}
+        rows: dict[str, Any] = _NO_TENSORS | {
+            name: features(own, x.heads) for name, own in tensors.items()
+        }
         count = 0 if x.features is None else x.features.shape[3]
         dim = max(rows["k"].dim, rows["v"].dim) if count else 0
         widest = max(2 * CHUNK * dim, rows["k"].dim, rows["v"].dim, rows["features"].dim)

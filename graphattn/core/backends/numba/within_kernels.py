@@ -73,7 +73,8 @@ def forward(jobs: Any, task: int) -> None:
     room = lists_of(job.lists, task, 1)
     for item in range(job.planes * task // job.tasks, job.planes * (task + 1) // job.tasks):
         sample, head = item // job.heads, item % job.heads
-        marks, weights = rows_of(job.marks, sample, head), rows_of(job.weights, sample, head)
+        marks = rows_of(job.marks, sample, head)
+        weights: Floats = rows_of(job.weights, sample, head).start
         all_scores, sieve = rows_of(job.scores, sample, head), _sieve(job, sample)
         for node in range(job.updates):
             heard = listen(room, job.starts, job.sensors, node, sieve)
@@ -89,7 +90,7 @@ def forward(jobs: Any, task: int) -> None:
             write(marks, own_marks, heard)
         for edge in range(job.edges):
             first, second = job.sources[edge], job.sources[job.edges + edge]
-            weights.start[edge] = np.maximum(marks.start[first], marks.start[second])
+            weights[edge] = np.maximum(marks.start[first], marks.start[second])
 
 
 def backward(jobs: Any, task: int) -> None:
@@ -120,7 +121,7 @@ def backward(jobs: Any, task: int) -> None:
 @inlined
 def _sieve(job: Job, sample: int) -> Sieve:
     real = rows_of(job.real_updates, sample, 0), rows_of(job.real_sensors, sample, 0)
-    return Sieve(real[0], real[1], rows_from(job.scores.start, 0, 0, 0), np.int64(1))
+    return Sieve(real[0], real[1], rows_from(job.scores.start, 0, 0, 0), np.int64(1))  # type: ignore[arg-type]
 
 
 @inlined
