@@ -15,7 +15,7 @@ from graphattn.core.forms.runs import bounds_of, pieces_of
 
 MOST_QUERIES = 64
 """A key's bits in one block are one integer."""
-_COST_OF_A_PAIR = {16: 1.3, 32: 1.08, 64: 1.0}
+_COST_OF_A_PAIR = {16: 1.11, 32: 1.03, 64: 1.0}
 """By the queries in a block: smaller ones skip more pairs, but reuse each key less."""
 _ROWS_OF_A_PATCH = 4
 

@@ -78,16 +78,16 @@ def new_results(inputs: Inputs) -> list[Tensor]:
     return [out, *[out.new_empty(shape) for shape in _shapes_of_notes(inputs)]]
 
 
-def _shapes_of_notes(inputs: Inputs) -> list[tuple[int, ...]]:
+def _shapes_of_notes(inputs: Inputs, longest: int | None = None) -> list[tuple[int, ...]]:
     """Those of `Notes.softmax` and `Notes.copy`. Short rows are as quickly normalised again."""
     if not (inputs.softmax and inputs.with_notes):
         return []
     assert inputs.v is not None
-    longest = max([table.shape[-1] for table in inputs.graph], default=0)
     if inputs.kind == "tiles":
         longest = tables.longest_row(inputs.layout)
-    elif inputs.kind == "mask":
-        longest = inputs.sensors
+    elif longest is None:
+        widths = [table.shape[-1] for table in inputs.graph]
+        longest = inputs.sensors if inputs.kind == "mask" else max(widths)
     needed = [2] if inputs.with_lse or inputs.sinks is not None else []
     widths = [2, max(inputs.v.shape[3], WIDTH)] if longest > CHUNK else needed
     return [(inputs.batch, inputs.heads, inputs.updates, width) for width in widths]
@@ -99,7 +99,10 @@ def forward(inputs: Inputs) -> list[Tensor]:
         scores = t.new_on_edges()
         t.run({"written": scores})
         return [scores]
-    out, notes = t.new_for_updates(t.v, t.gaps), [new_floats(*n) for n in _shapes_of_notes(inputs)]
+    # An operator must tell its results' shapes from its inputs' alone; an eager call need not.
+    longest = None if inputs.plans is None else int(t.groups[0].blocks.lengths.max())
+    notes = [new_floats(*shape) for shape in _shapes_of_notes(inputs, longest)]
+    out = t.new_for_updates(t.v, t.gaps)
     if notes and (t.gaps or inputs.update_mask is not None):
         notes[0].zero_()
     t.run({"out": out, "read": t.on_edges, **dict(zip(("softmax", "copy"), notes, strict=False))})

@@ -40,7 +40,7 @@ def new_floats(*shape: int) -> Tensor:
 
 
 def new_strided(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """From idle memory if there is some of that size."""
+    """From idle memory if there is some of about that size."""
     size = 4 * math.prod(shape)
     profiled = is_profiling()  # it sees only torch's own memory
     if profiled or not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
@@ -49,21 +49,29 @@ def new_strided(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     array: NDArray[np.float32] = np.ndarray(
         shape, np.float32, block, -block.ctypes.data % _LINE, [4 * stride for stride in strides]
     )
-    weakref.finalize(array, _give_back, size, block).atexit = False
+    weakref.finalize(array, _give_back, block).atexit = False
     return torch.from_numpy(array)
 
 
 def _take(size: int) -> NDArray[np.uint8]:
-    for entry in reversed(_idle.copy()):
-        if entry[0] == size:
-            with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
-                _idle.remove(entry)
+    """The smallest block that fits, or a new one in place of one that is a little too small.
+
+    So inputs of ever new lengths leave a few blocks for each doubling of size, and no more.
+    """
+    near = [entry for entry in reversed(_idle.copy()) if size / 2 < entry[0] < 2 * size]
+    for entry in sorted(near, key=lambda entry: (entry[0] < size, entry[0])):
+        with contextlib.suppress(ValueError, IndexError):  # another thread was quicker
+            _idle.remove(entry)
+            if entry[0] >= size:
                 return entry[2]
+            break
     return np.empty(size + _LINE, np.uint8)
 
 
-def _give_back(size: int, block: NDArray[np.uint8]) -> None:
-    _idle.append((size, object(), block))  # the object keeps `remove` from comparing arrays
+def _give_back(block: NDArray[np.uint8]) -> None:
+    _idle.append(
+        (len(block) - _LINE, object(), block)
+    )  # the object keeps `remove` from comparing arrays
     with contextlib.suppress(IndexError):
         while sum(entry[0] for entry in _idle.copy()) > MOST_IDLE_BYTES:
             _idle.popleft()
