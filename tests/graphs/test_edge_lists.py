@@ -38,12 +38,6 @@ def test_self_loops_are_added_only_where_there_is_none():
     assert graph.arrange(torch.arange(1, 6)).tolist() == [0, 1, 3, 4, 0, 2, 5, 0]
 
 
-def test_appended_loops_count_as_given():
-    graph = ga.Graph.from_edge_index(torch.tensor([[1], [1]]), 2, [3, 4, 5], append_loops=True)
-    assert graph.to_edge_index().tolist() == [[0, 1, 1], [0, 1, 1]]
-    assert graph.weights.tolist() == [4, 3, 5]
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_each_repeat_counts_and_has_its_own_values(backend):
     graph, zeros = ga.Graph.from_edge_index(TWICE, 3), torch.zeros_like(V)

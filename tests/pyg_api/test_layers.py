@@ -3,7 +3,6 @@
 import copy
 import pickle
 import random
-import warnings
 
 import pytest
 import torch
@@ -331,14 +330,29 @@ def test_graphs_with_several_kinds_of_node():
     assert_same(ga.convert(traced[1]), traced[1], x, index)
 
 
-@pytest.mark.parametrize(
-    "name", ["GCNConv", pytest.param("TransformerConv", marks=pytest.mark.slow)]
-)
-def test_torchscript_gets_pygs_layer(name):
-    options, args = plain_input(name)
-    layer = make(fused, name, **options)
-    with warnings.catch_warnings(action="ignore"):
-        assert_close(torch.jit.script(layer)(*args), layer(*args))
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = fused.GCNConv(6, 4), fused.TransformerConv(4, 3)
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index), edge_index)
+
+
+def test_torchscript_gets_pygs_layers():
+    model, (_, args) = Scripted(), plain_input("GINConv")
+    expected = model(*args)
+    assert_close(torch.jit.script(model)(*args), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_dense_graph_on_several_threads(threads, name):
+    threads(2)
+    options, args = plain_input(name, 300, 70_000)
+    options |= {"outputs": 8, "heads": 4} if name in ATTENTION else {"outputs": 64}
+    if name == "GCNConv":
+        args = args[0], args[1][:, args[1][0] != args[1][1]]
+    assert_same(make(fused, name, **options), make(pyg, name, **options), *args, tolerance=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,19 @@ _MOST_COUNTED_NODES = 2**27
 _MOST_COUNTED_EDGES = 2**31
 
 
-def sorted_edges(index: Tensor, sensors: int, updates: int, loops: int = 0) -> EdgeList:
-    """`index` is int64 `(2, edges)`, followed by so many self-loops. Repeats keep their order."""
+def sorted_edges(
+    index: Tensor, sensors: int, updates: int, loops: int = 0, by_sensor: bool = True
+) -> EdgeList:
+    """Sort int64 `(2, edges)`, followed by so many self-loops. Repeats keep their order.
+
+    Without `by_sensor`, a node's edges may stay in the order given. That takes half the time, but
+    such a list serves only the primitives, and only without dropout.
+    """
     edges, starts = index.shape[1] + loops, None
     if _can_count(index, sensors, updates):
         from graphattn.core.backends.numba.edge_sort import KERNEL, REPEATED, Inputs
 
-        inputs = Inputs(index, sensors, updates, loops)
+        inputs = Inputs(index, sensors, updates, loops, by_sensor)
         sensor, update, place, starts, flags = KERNEL.results(inputs, index)
         repeated = flags[REPEATED]
     else:
@@ -27,7 +33,7 @@ def sorted_edges(index: Tensor, sensors: int, updates: int, loops: int = 0) -> E
         codes, place = torch.sort(codes_of(index[0], index[1]), stable=True)
         repeated = (codes[1:] == codes[:-1]).any()
         sensor, update = index[:, place]
-    repeats = torch.compiler.is_compiling() or bool(repeated)
+    repeats = torch.compiler.is_compiling() or not by_sensor or bool(repeated)
     return EdgeList(sensor, update, edges, place, starts, repeats, object(), Plans())
 
 

@@ -50,7 +50,7 @@ def full_form(nodes: Sizes) -> Tiles:
     return dataclasses.replace(form, apart=True) if isinstance(nodes, Sequence) else form
 
 
-def edge_form(edge_index: Any, nodes: Sizes, weights: Any, loops: bool = False) -> Edges:
+def edge_form(edge_index: Any, nodes: Sizes, weights: Any) -> Edges:
     """Check a user's edges, and sort them."""
     sensors, updates = _sides(nodes)
     check_limit("the number of nodes in a graph", max(sensors, updates), MAX_NODES)
@@ -60,10 +60,8 @@ def edge_form(edge_index: Any, nodes: Sizes, weights: Any, loops: bool = False) 
     if (index.is_floating_point() or index.dtype == torch.bool) and index.numel():
         raise InputError(f"an edge index holds integers, got {index.dtype}")
     two_sets = isinstance(nodes, Sequence)
-    if loops and two_sets:
-        raise InputError(f"only a graph with one node set has self-loops, got nodes={nodes}")
     with torch.inference_mode(False):  # or no training step could keep them
-        edges = sorted_edges(index.long(), sensors, updates, updates if loops else 0)
+        edges = sorted_edges(index.long(), sensors, updates)
         form = Edges(sensors=sensors, updates=updates, apart=two_sets, edges=edges)
         return form if weights is None else _weighted(form, _tensor("edge weights", weights))
 

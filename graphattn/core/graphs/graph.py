@@ -80,11 +80,7 @@ class Graph:
 
     @staticmethod
     def from_edge_index(
-        edge_index: Tensor,
-        nodes: int | tuple[int, int],
-        weights: Tensor | None = None,
-        *,
-        append_loops: bool = False,
+        edge_index: Tensor, nodes: int | tuple[int, int], weights: Tensor | None = None
     ) -> Graph:
         """From a list of edges, as PyTorch Geometric writes it.
 
@@ -94,15 +90,13 @@ class Graph:
             nodes: The number of nodes, or `(sensors, updates)` for two node sets.
             weights: `(edges,)`, none negative. An `nn.Parameter` becomes a parameter of the layer
                 that is made with the graph; where it falls below 0 it counts as 0.
-            append_loops: Go on as if `edge_index` ended in one more self-loop for each node, in
-                order. That is faster than `with_self_loops()`, and leaves their values to you.
 
         Examples:
             >>> import torch, graphattn as ga
             >>> ga.Graph.from_edge_index(torch.tensor([[0, 2], [1, 1]]), 3).to_dense()[1]
             tensor([1., 0., 1.])
         """
-        return Graph(given.edge_form(edge_index, nodes, weights, append_loops))
+        return Graph(given.edge_form(edge_index, nodes, weights))
 
     @staticmethod
     def from_mask(

@@ -56,10 +56,9 @@ def _edges(
         return add_self_loops(edge_index, None, None if listed else layer.fill_value, nodes)[0]
 
     # The graph checks the index before anything reads by it.
-    if loops and listed and sides[0] == sides[1]:
-        graph = Graph.from_edge_index(layer._index(edge_index), nodes, append_loops=True)
-    else:
-        graph, _ = layer._graph(index(), sides)
+    graph, _ = (
+        layer._graph(edge_index, sides, nodes * loops) if listed else layer._graph(index(), sides)
+    )
     if edge_attr is None:
         return _Edges(graph, index, None)
     if loops:

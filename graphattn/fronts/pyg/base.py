@@ -10,6 +10,8 @@ from torch_geometric.nn import Linear, MessagePassing, SumAggregation
 from torch_geometric.utils import to_edge_index
 
 from graphattn.core.backends import choices, numba
+from graphattn.core.backends.sorting import sorted_edges
+from graphattn.core.forms.edges import Edges
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.tensors.private import constant
 
@@ -36,9 +38,10 @@ class Fused(MessagePassing):  # type: ignore[misc]
         """TorchScript gets PyG's layer, with the same parameters."""
         if Fused not in type(self).__bases__:
             return self
-        plain = copy.copy(self)
-        plain.__class__ = type(self).__bases__[1]
-        return plain
+        theirs = copy.copy(self)
+        theirs.__class__ = type(self).__bases__[1]
+        theirs._set_jittable_templates()
+        return theirs
 
     def _sides(self, x: Tensor | Pair, size: Size = None) -> tuple[int, int]:
         """How many nodes send, and how many receive."""
@@ -47,12 +50,18 @@ class Fused(MessagePassing):  # type: ignore[misc]
         other = second.size(-2) if second is not None else count if size is None else size[1]
         return count, count if other is None else other
 
-    def _graph(self, edge_index: Tensor, sides: tuple[int, int]) -> tuple[Graph, Tensor | None]:
-        """The graph from `sides[0]` sensors to `sides[1]` update nodes, and a matrix's values."""
-        if edge_index.layout != torch.strided:
-            index, values = to_edge_index(edge_index)
-            return Graph.from_edge_index(index.flip(0), sides), values
-        return Graph.from_edge_index(self._index(edge_index), sides), None
+    def _graph(
+        self, edge_index: Tensor, sides: tuple[int, int], loops: int = 0
+    ) -> tuple[Graph, Tensor | None]:
+        """The graph, with so many self-loops after its edges, and the values of a sparse matrix."""
+        if edge_index.layout == torch.strided:
+            index, values = self._index(edge_index).long(), None
+        else:
+            turned, values = to_edge_index(edge_index)
+            index = turned.flip(0)
+        drops = self.training and getattr(self, "dropout", 0) > 0
+        edges = sorted_edges(index, *sides, loops, by_sensor=drops)
+        return Graph(Edges(sensors=sides[0], updates=sides[1], edges=edges)), values
 
     def _index(self, edge_index: Tensor) -> Tensor:
         """With the sensors in row 0."""

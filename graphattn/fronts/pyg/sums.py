@@ -10,7 +10,7 @@ from torch_geometric.utils import add_remaining_self_loops, add_self_loops
 
 from graphattn.core.backends import choices
 from graphattn.core.forms.edges import check_ends
-from graphattn.core.graphs.graph import Graph
+from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.operators.primitives import weighted_sum
 from graphattn.core.tensors.precision import wide
 from graphattn.core.tensors.tracing import is_eager
@@ -106,10 +106,14 @@ class GCNConv(Fused, pyg.GCNConv):  # type: ignore[misc]
     def _scaled_sum(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Tensor:
         """The nodes are scaled by their degrees before and after the sum, in place of each edge."""
         nodes, dtype = x.size(-2), wide(x.dtype)
-        edge_index, edge_weight = self._looped(edge_index, edge_weight, nodes)
-        graph, weights = _sorted(self, edge_index, edge_weight, (nodes, nodes))
+        if edge_weight is None and not (self.add_self_loops and may_have_loops(edge_index)):
+            graph, weights = self._graph(edge_index, (nodes, nodes), nodes * self.add_self_loops)
+        else:
+            edge_index, edge_weight = self._looped(edge_index, edge_weight, nodes)
+            graph, weights = _sorted(self, edge_index, edge_weight, (nodes, nodes))
         if weights is None:
-            degree = graph.degrees(dtype=dtype)[0][:, None]
+            form: Any = form_of(graph)
+            degree = form.edges.by_update(nodes, x.device)[0].diff().to(dtype)[:, None]
         else:
             degree = _sum(x.new_ones(nodes, 1, dtype=dtype), graph, weights)
         scale = degree.masked_fill(degree == 0, torch.inf).rsqrt()

@@ -34,6 +34,8 @@ class Inputs(NamedTuple):
     updates: int
     loops: int
     """How many self-loops follow the `given` edges."""
+    by_sensor: bool
+    """If False, each update node's edges stay in the order given, which takes one pass of two."""
 
 
 class Job(NamedTuple):
@@ -43,6 +45,7 @@ class Job(NamedTuple):
     stop_stage: int
     edges: int
     loops: int
+    by_sensor: int
     sensors: int
     updates: int
     given: IntsAt
@@ -59,6 +62,17 @@ class Job(NamedTuple):
     starts: IntsAt
 
 
+class _Pass(NamedTuple):
+    """What the first pass reads and writes."""
+
+    keys: Any
+    others: Any
+    nodes: int
+    other_nodes: int
+    starts: Any
+    rows: Any
+
+
 def _sort(inputs: Inputs) -> list[Tensor]:
     index, sensors, updates = inputs.given.contiguous(), inputs.sensors, inputs.updates
     edges, nodes = index.shape[1] + inputs.loops, max(sensors, updates)
@@ -66,11 +80,22 @@ def _sort(inputs: Inputs) -> list[Tensor]:
     results = [_new_ints(size) for size in (edges, edges, edges, updates + 1)]
     flags, scratch = index.new_zeros(2), _new_ints(shares * nodes + sensors + 1)
     tables = [x.data_ptr() for x in (index, flags, scratch, *results)]
-    job = Job(1, shares, 0, _STAGES, edges, inputs.loops, sensors, updates, *map(IntsAt, tables))
+    job = Job(
+        1,
+        shares,
+        0,
+        _STAGES,
+        edges,
+        inputs.loops,
+        int(inputs.by_sensor),
+        sensors,
+        updates,
+        *map(IntsAt, tables),
+    )
     if shares == 1:
         launch(kernel, job)
     else:
-        for stage in range(_STAGES):
+        for stage in range(_STAGES) if inputs.by_sensor else (0, 1, 2, 6):
             tasks = 1 if stage in (1, 4) else shares
             launch(kernel, job._replace(tasks=tasks, first_stage=stage, stop_stage=stage + 1))
     if flags.tolist()[_OUTSIDE]:
@@ -97,37 +122,43 @@ def kernel(jobs: Any, task: int) -> None:
     job = jobs[0]
     first, stop = job.edges * task // job.shares, job.edges * (task + 1) // job.shares
     slots = skip(job.scratch, job.sensors + 1)
-    of_sensors, of_updates = skip(slots, task * job.sensors), skip(slots, task * job.updates)
+    of_updates = skip(slots, task * job.updates)
+    sensor, update = job.given, skip(job.given, job.edges - job.loops)
+    by = _Pass(update, sensor, job.updates, job.sensors, job.starts, job.place)
+    if job.by_sensor:
+        by = _Pass(sensor, update, job.sensors, job.updates, job.scratch, job.update)
     for stage in range(job.first_stage, job.stop_stage):
         if job.flags[_OUTSIDE]:
             return
         if stage == 0:
-            _count_sensors(of_sensors, job, first, stop)
+            _count_given(skip(slots, task * by.nodes), by, job, first, stop)
         elif stage == 1:
-            _counts_to_slots(slots, job.scratch, job.shares, job.sensors)
+            _counts_to_slots(slots, by.starts, job.shares, by.nodes)
         elif stage == 2:
-            _place_by_sensor(of_sensors, job, first, stop)
+            _place_given(skip(slots, task * by.nodes), by, job, first, stop)
+        elif stage == 6:
+            _unpack(job, first, stop)
+        elif not job.by_sensor:
+            continue
         elif stage == 3:
             _count_updates(of_updates, job, first, stop)
         elif stage == 4:
             _counts_to_slots(slots, job.starts, job.shares, job.updates)
-        elif stage == 5:
-            _place_by_update(of_updates, job, first, stop)
         else:
-            _unpack(job, first, stop)
+            _place_by_update(of_updates, job, first, stop)
 
 
 @inlined
-def _count_sensors(counts: Any, job: Any, first: int, stop: int) -> None:
-    for node in range(job.sensors):
+def _count_given(counts: Any, by: _Pass, job: Any, first: int, stop: int) -> None:
+    for node in range(by.nodes):
         counts[node] = 0
     given = job.edges - job.loops
     for edge in range(first, min(stop, given)):
-        sensor, update = job.given[edge], job.given[given + edge]
-        if (sensor < 0) | (sensor >= job.sensors) | (update < 0) | (update >= job.updates):
+        key, other = by.keys[edge], by.others[edge]
+        if (key < 0) | (key >= by.nodes) | (other < 0) | (other >= by.other_nodes):
             job.flags[_OUTSIDE] = 1
         else:
-            counts[sensor] += 1
+            counts[key] += 1
     for node in range(max(first - given, 0), stop - given):
         counts[node] += 1
 
@@ -145,14 +176,14 @@ def _counts_to_slots(slots: Any, starts: Any, shares: int, nodes: int) -> None:
 
 
 @inlined
-def _place_by_sensor(slots: Any, job: Any, first: int, stop: int) -> None:
+def _place_given(slots: Any, by: _Pass, job: Any, first: int, stop: int) -> None:
     given = job.edges - job.loops
     last = min(stop, given) - 1
     for edge in range(first, last + 1):
-        _prefetch(job.update, slots[job.given[min(edge + _AHEAD, last)]])
-        _put(job.update, slots, job.given[edge], job.given[given + edge], edge)
+        _prefetch(by.rows, slots[by.keys[min(edge + _AHEAD, last)]])
+        _put(by.rows, slots, by.keys[edge], by.others[edge], edge)
     for node in range(max(first - given, 0), stop - given):
-        _put(job.update, slots, node, node, given + node)
+        _put(by.rows, slots, node, node, given + node)
 
 
 @step

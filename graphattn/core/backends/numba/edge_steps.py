@@ -52,6 +52,8 @@ class Features(NamedTuple):
     node: int
     group: int
     """How many heads in a row read each of its own."""
+    inner: int
+    """The stride of the heads of one group."""
     dim: int
 
 
@@ -88,7 +90,7 @@ class Heard(NamedTuple):
 def rows_of(x: Features, sample: int, head: int) -> Rows:
     """One sample, from `head` on. Heads that go together are all of one group, or none is."""
     start = advance(x.start, sample * x.batch + head // x.group * x.head)
-    return Rows(start, x.node, x.head if x.group == 1 else 0, x.dim)
+    return Rows(start, x.node, x.head if x.group == 1 else x.inner, x.dim)
 
 
 @step

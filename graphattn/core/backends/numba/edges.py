@@ -13,7 +13,7 @@ from graphattn.core.backends import fused
 from graphattn.core.backends.kernel import FEATURES
 from graphattn.core.backends.numba import edge_kernels as kernels
 from graphattn.core.backends.numba.edge_features import CHUNK
-from graphattn.core.backends.numba.edge_kernels import TERMS, Job
+from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, TERMS, Job
 from graphattn.core.backends.numba.edge_steps import Features
 from graphattn.core.backends.numba.gathered import GROUPS
 from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
@@ -22,7 +22,7 @@ from graphattn.core.backends.numba.operands import summed
 from graphattn.core.backends.numba.pool import new_floats, new_strided
 from graphattn.core.backends.numba.simd import LINE, WIDTH
 
-_ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0)
+_ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0, 0)
 _NO_TENSORS = {name: _ABSENT for name, kind in Job.__annotations__.items() if kind is Features}
 _OF_SCORES = frozenset(["q", "k", "vector", "features", "to_keys"])
 _COLUMNS = {"to_keys": "key_columns", "to_values": "value_columns"}
@@ -31,6 +31,8 @@ _EDGES_AHEAD = 32
 _FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
 """Each part costs the backward pass one more gradient of the sensors."""
+_DENSE = 16
+"""From so many edges a sensor, it pays to copy each task's heads next to each other."""
 _FEW_EDGES = 2**14
 
 
@@ -80,7 +82,7 @@ def forward(x: Inputs) -> list[Tensor]:
     else:
         out = walk.new_rows(x.batch, walk.updates, walk.tensors["v"].shape[3])
     walk.launch(kernels.forward, out=out)
-    return [out if x.v is None else _as_features(out, x.v.shape[3])]
+    return [out if x.v is None else _as_features(_unpacked(out), x.v.shape[3])]
 
 
 def backward(
@@ -110,16 +112,22 @@ def new_results(x: Inputs) -> list[Tensor]:
 
 
 def features(x: Tensor | None, heads: int) -> Features:
-    """Rows `(batch, heads, nodes, dim)`, or one number a node or edge."""
+    """Rows `(batch, heads, nodes, dim)`, or one number a node or edge, or `_packed` rows."""
     if x is None:
         return _ABSENT
     size, stride = x.shape, x.stride()
+    if len(size) == 5:
+        batch = stride[0] if size[0] > 1 else 0
+        return Features(
+            FloatsAt(x.data_ptr()), batch, stride[1], stride[2], size[3], stride[3], size[4]
+        )
     return Features(
         FloatsAt(x.data_ptr()),
         stride[0] if size[0] > 1 else 0,
         stride[1] if size[1] > 1 else 0,
         stride[2],
         heads // size[1] if size[1] > 1 else 1,
+        0,
         size[3] if len(size) > 3 else 1,
     )
 
@@ -152,9 +160,15 @@ class _Walk:
         shares = [x.heads // t.shape[1] for t in tensors.values() if 1 < t.shape[1] < x.heads]
         self.group = math.gcd(GROUPS[-1] if x.exists is None else 1, x.heads, *shares)
         self.cached = self.sensors * self.width <= _CACHED_FLOATS
-        if backward and not self.cached:  # a walk for each group costs less than parts would
+        packs = x.score in (DOT, LEAKY) and not shares and self.edges >= _DENSE * self.sensors
+        if backward and (packs or not self.cached):  # tasks take other heads, and need no parts
             while self.group > 1 and x.batch * x.heads // self.group < threads:
                 self.group //= 2
+        self.packs = backward and packs and self.group < x.heads
+        for name in ("k", "v") if self.packs else ():
+            if name in tensors and tensors[name].shape[1] == x.heads:
+                same = name == "v" and x.k is None
+                tensors[name] = tensors["k"] if same else _packed(tensors[name], self.group)
         runs = x.batch * x.heads // self.group
         self.parts = _parts(runs, threads) if backward else threads // math.gcd(runs, threads)
         self.tasks = min(threads, runs * self.parts)
@@ -162,25 +176,25 @@ class _Walk:
     def new_on_edges(self) -> Tensor:
         return new_floats(self.x.batch, self.x.heads, self.edges).zero_()
 
-    def new_rows(self, samples: int, nodes: int, dim: int) -> Tensor:
-        """With the heads of a node side by side, unless two tasks would then share cache lines."""
-        heads = self.x.heads
-        if self.group < heads and self.group * dim < LINE:
-            return new_floats(samples, heads, nodes, dim)
-        return new_strided((samples, heads, nodes, dim), (nodes * heads * dim, dim, heads * dim, 1))
+    def new_rows(self, samples: int, nodes: int, dim: int, packed: bool = False) -> Tensor:
+        """They are also packed where two tasks would otherwise share cache lines."""
+        heads, group = self.x.heads, self.group
+        if packed or (group < heads and group * dim < LINE):
+            return new_floats(samples, heads // group, nodes, group, dim)
+        return _side_by_side(samples, heads, nodes, dim)
 
     def new_gradient(self, name: str) -> Tensor:
         x = self.x
         if name == "values":
             return self.new_on_edges()
-        rows, dim = self.tensors[name].shape[2:]
+        rows, dim = self.tensors[name].shape[2], self.tensors[name].shape[-1]
         if name == "features":
             return new_floats(x.batch, x.heads // self.group, rows, dim).zero_()
         if name == "q":
             return self.new_rows(x.batch, rows, dim)
         if name in _COLUMNS:
             return new_floats(self.parts * x.batch, dim, x.heads, rows).zero_().transpose(1, 2)
-        return self.new_rows(self.parts * x.batch, rows, dim).zero_()
+        return self.new_rows(self.parts * x.batch, rows, dim, self.packs).zero_()
 
     def launch(self, kernel: Kernel, **results: Tensor) -> None:
         x, tensors = self.x, self.tensors | results
@@ -251,6 +265,25 @@ def _parts(runs: int, threads: int) -> int:
     return min(range(1, _MOST_PARTS + 1), key=duration)
 
 
+def _packed(rows: Tensor, group: int) -> Tensor:
+    """`(batch, groups, nodes, heads of a group, dim)`: the cache then holds no other heads."""
+    grouped = rows.unflatten(1, (-1, group)).transpose(2, 3)
+    return new_floats(*grouped.shape).copy_(grouped)
+
+
+def _unpacked(rows: Tensor) -> Tensor:
+    if rows.ndim < 5:
+        return rows
+    batch, groups, nodes, heads, dim = rows.shape
+    joined = _side_by_side(batch, groups * heads, nodes, dim)
+    joined.unflatten(1, (groups, heads)).copy_(rows.transpose(2, 3))
+    return joined
+
+
+def _side_by_side(batch: int, heads: int, nodes: int, dim: int) -> Tensor:
+    return new_strided((batch, heads, nodes, dim), (nodes * heads * dim, dim, heads * dim, 1))
+
+
 def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:
     """The kernel's gradient, which has every part, sample, head and lane, as that of an input."""
     given = getattr(x, name)
@@ -258,7 +291,7 @@ def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:
         parts, gradient = gradient, gradient[: x.batch]
         for first in range(x.batch, parts.shape[0], x.batch):
             gradient += parts[first : first + x.batch]
-    gradient = summed(gradient, given)
+    gradient = summed(_unpacked(gradient), given)
     if name in FEATURES:
         return _as_features(gradient, given.shape[3])
     if name in _COLUMNS:
