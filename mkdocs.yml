@@ -4,10 +4,11 @@ site_description: Fast sparse attention for PyTorch, on any pattern or graph.
 nav:
   - Start: index.md
   - Glossary: glossary.md
+  - Masks and scores: masks.md
   - Patterns and graphs:
       - Attention is a graph: concepts.md
       - Define your own kernel: kernels.md
-      - Your own graph or score: graphs.md
+      - Your own graph or operator: graphs.md
       - Gallery: gallery.md
       - See a learned graph: explain.md
       - Coming from NATTEN: natten.md

@@ -100,7 +100,7 @@ class _Work:
     def against_flex(self, name: str) -> Contest:
         qkv = [x.detach() for x in self.features()]
         torch.compiler.reset()  # or the second mask would get code for dynamic shapes
-        compiled = torch.compile(torchs.flex_attention, dynamic=False)
+        compiled: Any = torch.compile(torchs.flex_attention, dynamic=False)
         sizes = None, None, self.tokens, self.tokens, self.setup.device
         blocks = torchs.create_block_mask(self.mask_mod(name), *sizes)
         return self.contest(
@@ -114,7 +114,7 @@ class _Work:
     def as_sdpa_mask(self, name: str) -> Contest:
         qkv, matrix = self.features(), self.matrix(name)
         ours, torchs_own = (
-            functools.partial(function, *qkv, matrix)
+            functools.partial(function, qkv[0], qkv[1], qkv[2], matrix)
             for function in (scaled_dot_product_attention, F.scaled_dot_product_attention)
         )
         peer = Contestant("masked SDPA", torchs_own, qkv)

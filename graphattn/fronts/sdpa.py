@@ -116,4 +116,4 @@ def _matters(mask: Tensor, q: Tensor, k: Tensor, scale: float | None) -> Tensor:
     largest = q.norm(dim=3).amax().float() * k.norm(dim=3).amax().float()
     reach = 2 * largest * abs(q.shape[3] ** -0.5 if scale is None else scale) + _UNDERFLOW
     lowest = (mask.amax(3, keepdim=True) - reach.view(1)).clamp(min=torch.finfo(torch.float32).min)
-    return (mask < lowest).logical_not_()
+    return torch.lt(mask, lowest).logical_not_()

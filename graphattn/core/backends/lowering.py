@@ -1,5 +1,7 @@
 """From the graph that a user described to the layout that suits the call and its back end."""
 
+from typing import Any
+
 import torch
 
 from graphattn.core.backends import reference, routed
@@ -74,7 +76,7 @@ def _with_a_mean_for_each_key(call: Call, form: Routes) -> Call:
     picked = form.matrices(call.v.device).exists
     exists = torch.cat([picked, form.without_padding(~picked)], dim=3)
     real = None if form.sensor_mask is None else form.sensor_mask.repeat(1, 2)
-    sides = form.sides() | {"sensors": 2 * count, "sensor_mask": real}
+    sides: dict[str, Any] = form.sides() | {"sensors": 2 * count, "sensor_mask": real}
     return call._replace(
         form=Mask(**sides, rows=exists),
         score=call.score._replace(k=torch.cat([call.score.k, means], dim=2)),

@@ -76,7 +76,7 @@ def of_blocks(
             step = max(runs.PAIRS_AT_ONCE // (len(samples) * len(heads) * len(listed)), 1)
             for some in own.split(step):
                 with reading_in_range("mask_mod"):
-                    kept = on_grid(mask_mod, samples, heads, some, listed)
+                    kept = on_grid(mask_mod.__call__, samples, heads, some, listed)
                 if kept.dtype != torch.bool:
                     raise InputError(f"mask_mod must return booleans, got {kept.dtype}")
                 yield kept & partial[:, :, row, None, block] | full[:, :, row, None, block], borders

@@ -134,7 +134,7 @@ def attention(
     plain = not callable(bias) and edge_bias is None and score_mod is None and sinks is None
     if plain and not (return_weights or dropout) and _stands_alone(graph, backend, scale):
         tables = [] if bias is None else bias if isinstance(bias, list | tuple) else [bias]
-        options, given = (backend, scale, type(bias)), (q, k, v, *tables)
+        options, given = (backend, scale, isinstance(bias, Tensor)), (q, k, v, *tables)
         return shortcuts.run(graph._shortcuts, graph._form, options, given, long_way)
     asked, call = checked()
     call = customised(call, bias, score_mod, sinks)

@@ -109,7 +109,7 @@ def _one_sided(
 
     index = axes[side]
     padded = torch.arange(len(index) + -len(index) % size, device=index.device).clamp(max=index[-1])
-    known = {}
+    known: dict[int, Interval] = {}
     for number, x in on_grid(values, axes[0], axes[1], padded).items():
         x = x[:, :, :1, None] if x.stride(2) == 0 else x.unflatten(2, (-1, size))
         found = Interval(*(own.unsqueeze(5 - side) for own in x.double().aminmax(dim=3)))

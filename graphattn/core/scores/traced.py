@@ -112,7 +112,7 @@ def on_pairs(score_mod: Traced, scores: Tensor, live: Tensor, *indices: Tensor) 
         for number, x in enumerate(arguments)
     ]
     with reading_in_range("score_mod"):
-        modified = torch.vmap(score_mod)(*safe)
+        modified: Tensor = torch.vmap(score_mod.__call__)(*safe)
     return torch.where(live.view(shape), modified.to(scores.dtype).view(shape), scores)
 
 

@@ -61,7 +61,7 @@ def flex_attention(
     if not query.is_cpu or (return_aux is not None and return_aux.max_scores):
         given = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse
         aux = {} if return_aux is None else {"return_aux": return_aux}
-        return torchs.flex_attention(*given, kernel_options, **aux)  # type: ignore[call-overload]
+        return torchs.flex_attention(*given, kernel_options, **aux)
     if return_lse and return_aux is not None:
         raise InputError("give either return_lse or return_aux")
     batch, heads, queries, _ = query.shape

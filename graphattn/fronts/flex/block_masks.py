@@ -139,7 +139,8 @@ def _edges_in_blocks(form: Mask, sizes: tuple[int, int]) -> Tensor:
         borders = torch.arange(0, form.sensors + wide, wide, device=rows.device)
         runs = zip(rows[..., ::2].split(1, dim=3), rows[..., 1::2].split(1, dim=3), strict=True)
         by_query = sum(borders.clamp(first, stop) for first, stop in runs).diff()  # type: ignore[union-attr]
-    return F.pad(by_query, (0, 0, 0, -form.updates % tall)).unflatten(2, (-1, tall)).sum(3)
+    by_query = F.pad(by_query, (0, 0, 0, -form.updates % tall))
+    return torch.unflatten(by_query, 2, (-1, tall)).sum(3)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -164,8 +164,8 @@ class _Pass(Tensors):
         named = {name: x for name, x in (self._read() | own).items() if x is not None}
         parameters, sums = None, {}
         if inputs.score_mod:
-            learning = inputs.captured if "captured" in (wanted or ()) else []
-            learning = {n: x for n, x in enumerate(learning) if x.is_floating_point()}
+            captured = inputs.captured if "captured" in (wanted or ()) else []
+            learning = {n: x for n, x in enumerate(captured) if x.is_floating_point()}
             entries = sum(x.numel() for x in learning.values())
             threads = max(min(threads, _MOST_SUMS // max(entries, 1)), 1)
             sums = {n: x.new_zeros(threads, *x.shape) for n, x in learning.items()}
@@ -223,7 +223,7 @@ class _Pass(Tensors):
         sums = sums[..., : given.shape[3]]
         if self.inputs.kind != "tiles":
             return summed(sums, given).contiguous()
-        return sums.unflatten(1, (-1, self.heads)).sum(1).transpose(0, 1).contiguous()
+        return torch.unflatten(sums, 1, (-1, self.heads)).sum(1).transpose(0, 1).contiguous()
 
 
 @cached
@@ -248,5 +248,5 @@ def _groups(inputs: Inputs) -> list[Group]:
     if inputs.on_edges is None and inputs.v is not None:
         return groups
     first, *ranks = tables.edge_places(inputs.layout, _CPU)
-    pairs = zip(groups, ranks, strict=True)
-    return [group._replace(first_edge=first, edge_rank=rank) for group, rank in pairs]
+    ranked = zip(groups, ranks, strict=True)
+    return [group._replace(first_edge=first, edge_rank=rank) for group, rank in ranked]

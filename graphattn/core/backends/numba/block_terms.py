@@ -103,7 +103,7 @@ def table_rows(rows: Matrix, t: Table, head: int, walk: Walk, at: Cells, part: P
 @step
 def _column(t: Table, at: Cells, part: Part, cell: int) -> int:
     key = at.sensors.nodes[cell]
-    return part.key + cell if has_ints(t.variant) else max(key, ~key)  # type: ignore[no-any-return]
+    return part.key + cell if has_ints(t.variant) else max(key, ~key)
 
 
 @step

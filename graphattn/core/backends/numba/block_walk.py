@@ -159,7 +159,7 @@ def _list_keys(visit: Visit, walk: Walk) -> None:
 def _list_row(visit: Visit, walk: Walk, own: int) -> int:
     entries, count = first_entry(visit, walk, own), 0
     if not (walk.skips or present(walk.key_mask.start)):
-        keys, count = skip(walk.keys, entries[0]), entries[1] - entries[0]
+        keys, count = skip(walk.keys, entries[0]), int(entries[1] - entries[0])
         for cell in range(count):
             visit.keys[cell * walk.span + own] = keys[cell] if keys[cell] < walk.key_count else -1
         return count

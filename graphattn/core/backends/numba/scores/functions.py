@@ -46,7 +46,7 @@ log = _own(elementary.log, lambda g, y, x: [g / x])
 tanh = _own(elementary.tanh, lambda g, y, x: [g - g * y * y])
 sqrt = _llvm("sqrt", lambda g, y, x: [g / (y * 2)])
 sin: Callable[..., Lanes] = _llvm("sin", lambda g, y, x: [g * cos(x)])
-cos = _llvm("cos", lambda g, y, x: [-g * sin(x)])
+cos: Callable[..., Lanes] = _llvm("cos", lambda g, y, x: [-g * sin(x)])
 
 
 def reciprocal(x: Lanes) -> Lanes:
@@ -119,8 +119,8 @@ def power(x: Any, exponent: Any) -> Lanes:
     return _llvm("pow", rule)(x, exponent)
 
 
-def divide(x: Any, other: Any, rounding_mode: str | None = None) -> Lanes:
-    x, y = promoted(x, other)
+def divide(dividend: Any, other: Any, rounding_mode: str | None = None) -> Lanes:
+    x, y = promoted(dividend, other)
     if rounding_mode is None:
         return x / y
     if x.dtype == torch.float32:
