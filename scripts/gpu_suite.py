@@ -1,5 +1,6 @@
 """The back-end suite as `gpu_check.py` runs it. This module is also its pytest plug-in."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ import graphattn as ga
 from graphattn.core.backends.dispatch import BACKENDS
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/backends"
+FORMS = ("tiles", "chosen", "edges", "ranked")
+SUMS = ("softmax_sum/dot", "softmax_sum/additive", "weighted_sum/own")
 REHEARSED = 6
 
 
@@ -69,8 +72,9 @@ def run(machine: Machine, tests: Path = TESTS) -> Result:
         reason += f"; pytest ended with {pytest.ExitCode(code).name}"
     verdict = "FAILED" if code or tally.troubles else "ok"
     result = Result(verdict, reason, sorted(tally.paths), tally.troubles[:10])
-    table = BACKENDS[machine.backend].paths() if tally.passed and not machine.rehearsal else ()
-    for key in table:
-        if f"{'/'.join(key)} on {machine.backend}" not in tally.paths and "degrees" not in key:
-            result.notes.append(f"no test ran {'/'.join(key)} on {machine.backend}")
+    for form, use in (
+        itertools.product(FORMS, SUMS) if tally.passed and not machine.rehearsal else ()
+    ):
+        if (path := f"{form}/{use} on {machine.backend}") not in tally.paths:
+            result.notes.append(f"no test ran {path}")
     return result

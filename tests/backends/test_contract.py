@@ -326,11 +326,11 @@ def test_dropout_drops_edges_and_keeps_the_mean(complete, device, graph):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_a_forced_back_end_says_why_it_cannot_run(device, name, monkeypatch):
+def test_a_forced_back_end_says_why_it_cannot_run(device, name):
     skip_unless_available(name, device)
     x, graph = torch.randn(1, 1, 4, 8, device=device), ga.Graph.from_pattern("window", (2, 2))
     with pytest.raises(ValueError, match="float64"):
         ga.attention(x.double(), x.double(), x.double(), graph, backend=name)
-    monkeypatch.delitem(BACKENDS[name].paths(), ("tiles", "softmax_sum", "dot"))
-    with pytest.raises(ValueError, match="no path for softmax_sum with the score 'dot'"):
-        ga.attention(x, x, x, graph, backend=name)
+    if name == "triton":
+        with pytest.raises(ValueError, match="no path for softmax_sum with the score 'custom'"):
+            ga.attention(x, x, x, graph, backend=name, sinks=x.new_zeros(1))

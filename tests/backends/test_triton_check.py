@@ -45,8 +45,8 @@ def problem(call, dtype):
 
 
 def spoil(monkeypatch, paths, call, change):
-    path = paths[call.key]
-    monkeypatch.setitem(paths, call.key, path._replace(run=lambda call: change(path.run(call))))
+    path = paths[layout := call.form.runs_as]
+    monkeypatch.setitem(paths, layout, path._replace(run=lambda call: change(path.run(call))))
 
 
 def call_on(path, device):

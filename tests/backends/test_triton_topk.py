@@ -5,7 +5,7 @@ import torch
 from cases import assert_agrees, call_of, ranked_apart, results, scattered, skip_unless_available
 
 import graphattn as ga
-from graphattn.core.backends.call import Additive, Own
+from graphattn.core.backends.call import Additive, Given
 
 pytest.importorskip("triton", minversion="3.6")
 
@@ -108,9 +108,9 @@ def test_under_auto_a_binary_graph_has_degrees_with_no_gradient(device):
     from graphattn.core.backends.triton.topk_paths import PATHS
 
     q, k = ranked_apart(1, 1, 6, 16, device=device)
-    call = call_of(ga.TopK(2, weights="binary")(q, k), q[..., :0].detach(), Own())
+    call = call_of(ga.TopK(2, weights="binary")(q, k), q[..., :0].detach(), Given())
     call = call._replace(primitive="degrees")
-    assert torch.autograd.grad(PATHS[call.key].run(call).sum(), q, allow_unused=True) == (None,)
+    assert torch.autograd.grad(PATHS["ranked"].run(call).sum(), q, allow_unused=True) == (None,)
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_other_peers_agree(target):
         ("cross", {"op": "gcn", "mask": True}, "tiles/weighted_sum/own"),
         ("cross", {"dropout": 0.3}, "tiles/softmax_sum/dot"),
         ("topk", {"op": "dot", "dropout": 0.3, "mask": True}, "ranked/softmax_sum/dot"),
-        ("topk", {"within": "octagon"}, "within/softmax_sum/additive"),
+        ("topk", {"within": "octagon"}, "edges/softmax_sum/additive"),
         ("routed", {}, "tiles/softmax_sum/dot"),
         ("knn", {"op": "gin"}, "chosen/weighted_sum/own"),
         ("max-relative", {}, "lists/max_pool/own"),

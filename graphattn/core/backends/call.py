@@ -39,64 +39,52 @@ class Dot(NamedTuple):
     k: Tensor
     scale: float
     tables: Biases | None = None
-    edge_bias: Tensor | None = None
+    on_edges: Tensor | None = None
 
     @property
     def kind(self) -> str:
         return "dot"
 
-    @property
-    def on_edges(self) -> Tensor | None:
-        return self.edge_bias
-
     def changed(self, by: Changes) -> Dot:
         tables = None
         if self.tables is not None:
             tables = tuple([_unless_none(by.table, table) for table in self.tables])
-        edge_bias = _unless_none(by.edges, self.edge_bias)
-        return Dot(by.update(self.q), by.sensor(self.k), self.scale, tables, edge_bias)
+        on_edges = _unless_none(by.edges, self.on_edges)
+        return Dot(by.update(self.q), by.sensor(self.k), self.scale, tables, on_edges)
 
 
 class Additive(NamedTuple):
-    """Scores `LeakyReLU(updateᵢ + sensorⱼ) + edge_bias`, from `(batch, heads, nodes)`."""
+    """Scores `LeakyReLU(updateᵢ + sensorⱼ) + on_edges`, from `(batch, heads, nodes)`."""
 
     update: Tensor
     sensor: Tensor
-    edge_bias: Tensor | None = None
+    on_edges: Tensor | None = None
 
     @property
     def kind(self) -> str:
         return "additive"
 
-    @property
-    def on_edges(self) -> Tensor | None:
-        return self.edge_bias
-
     def changed(self, by: Changes) -> Additive:
-        edge_bias = _unless_none(by.edges, self.edge_bias)
-        return Additive(by.update(self.update), by.sensor(self.sensor), edge_bias)
+        on_edges = _unless_none(by.edges, self.on_edges)
+        return Additive(by.update(self.update), by.sensor(self.sensor), on_edges)
 
 
 class Leaky(NamedTuple):
-    """Scores `vector·LeakyReLU(qᵢ + kⱼ) + edge_bias`, on an edge list."""
+    """Scores `vector·LeakyReLU(qᵢ + kⱼ) + on_edges`, on an edge list."""
 
     q: Tensor
     k: Tensor
     vector: Tensor | None
     """`(heads, dim)`. None stands for 1, where `dim` is 1."""
     slope: float
-    edge_bias: Tensor | None = None
+    on_edges: Tensor | None = None
 
     @property
     def kind(self) -> str:
         return "leaky"
 
-    @property
-    def on_edges(self) -> Tensor | None:
-        return self.edge_bias
-
     def changed(self, by: Changes) -> Leaky:
-        vector, bias = _unless_none(by.table, self.vector), _unless_none(by.edges, self.edge_bias)
+        vector, bias = _unless_none(by.table, self.vector), _unless_none(by.edges, self.on_edges)
         return Leaky(by.update(self.q), by.sensor(self.k), vector, self.slope, bias)
 
     def of_sums(self, sums: Tensor) -> Tensor:
@@ -116,36 +104,19 @@ class EdgeFeatures(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A user's scores or weights, one for each edge. Weights replace the edges' own."""
+    """A user's scores or weights, one for each edge. Without any, the edges' own weights or 1."""
 
-    values: Tensor
+    on_edges: Tensor | None = None
 
     @property
     def kind(self) -> str:
-        return "given"
-
-    @property
-    def on_edges(self) -> Tensor | None:
-        return self.values
+        return "own" if self.on_edges is None else "given"
 
     def changed(self, by: Changes) -> Given:
-        return Given(by.edges(self.values))
+        return Given(_unless_none(by.edges, self.on_edges))
 
 
-class Own(NamedTuple):
-    """The edges' own weights, or 1."""
-
-    on_edges: None = None
-
-    @property
-    def kind(self) -> str:
-        return "own"
-
-    def changed(self, by: Changes) -> Own:
-        return self
-
-
-Score = Dot | Additive | Leaky | Given | Own
+Score = Dot | Additive | Leaky | Given
 
 
 class Dropout(NamedTuple):
@@ -210,7 +181,7 @@ class Call(NamedTuple):
 
     @property
     def key(self) -> tuple[str, str, str]:
-        """What a back end's table is looked up by."""
+        """The form, the primitive and the kind of score, as `record_paths` shows them."""
         return self.form.kind, self.primitive, "custom" if self.is_custom else self.score.kind
 
     @property

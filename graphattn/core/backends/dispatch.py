@@ -5,13 +5,25 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from graphattn.core.backends import budgets, by_head, choices, dgl, numba, reference, routed, triton
+from graphattn.core.backends import (
+    budgets,
+    by_head,
+    choices,
+    dgl,
+    numba,
+    ranked,
+    reference,
+    routed,
+    triton,
+)
 from graphattn.core.backends import torch as plain_torch
-from graphattn.core.backends.call import Call, Own
+from graphattn.core.backends.call import Call, Given
 from graphattn.core.backends.lowering import lowered
 from graphattn.core.backends.table import Path
 from graphattn.core.backends.torch import routing
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.ranked import Ranked
+from graphattn.core.forms.within import Within
 from graphattn.core.tensors.precision import no_autocast
 from graphattn.core.tensors.private import watched
 from graphattn.core.tensors.tracing import is_eager
@@ -39,7 +51,8 @@ def run(call: Call, backend: str) -> Tensor:
     call = budgets.checked(call)
     if call.form.parts:
         return by_head.joined(call, [run(part, backend) for part in by_head.split(call)])
-    call = lowered(call._replace(form=call.form.evaluated(), forced=backend != "auto"), backend)
+    call = call._replace(form=call.form.evaluated(), forced=backend != "auto")
+    call = lowered(_picked(call, backend), backend)
     name = choose(call, backend)
     if call.v.shape[0] == 0:  # no kernel has anything to do; torch links the empty gradients
         name = "torch"
@@ -53,15 +66,40 @@ def degrees(
     """`form.degrees`, by a fused path where the back end has one."""
     if form.parts:
         return by_head.degrees([degrees(part, backend, device, dtype) for part in form.parts])
-    form, name = form.evaluated(), FUSED.get(device.type) if backend == "auto" else backend
-    if not form.shared and name in FUSED.values():
+    if isinstance(form, Ranked):
         batch, heads = form.planes()
         nothing = torch.empty(batch, heads, form.sensors, 0, device=device, dtype=dtype)
-        call = Call(form, "degrees", Own(), nothing, heads, forced=backend != "auto")
-        if batch and not watched() and not refusal(call, str(name)):
-            both = _path(call, str(name)).run(call).to(dtype)
+        call = Call(form, "degrees", Given(), nothing, heads, forced=backend != "auto")
+        call = _picked(call, backend)
+        if isinstance(form := call.form, Ranked) and (name := _fused(call, backend)):
+            both = _path(call, name).run(call).to(dtype)
             return both[..., : form.updates], both[..., form.updates :]
-    return form.degrees(device, dtype)
+    return form.evaluated().degrees(device, dtype)
+
+
+def _picked(call: Call, backend: str) -> Call:
+    """Top-k within a pattern as an edge list, if a fused kernel can score its candidates."""
+    form = call.form
+    if not isinstance(form, Within) or ranked.refusal_to_rank(form):
+        return call
+    scoring = ranked.candidate_scores(call)
+    if not (name := _fused(scoring, backend)):
+        return call
+    with no_autocast(call.v.device):
+        scores, weighted = _path(scoring, name).run(scoring), ranked.is_weighted(call)
+        if name == "numba":
+            picking = scoring._replace(form=form, primitive="picks", score=Given(scores))
+            weights = numba.pick(picking, weighted)
+        else:
+            weights = form.in_blocks(Within.weights_from, [scores], scores.shape[2])
+        return call._replace(form=form.picked(weights, weighted))
+
+
+def _fused(call: Call, backend: str) -> str | None:
+    """The fused back end that `backend` stands for, if it can run `call`."""
+    name = FUSED.get(call.v.device.type, "") if backend == "auto" else backend
+    idle = name not in FUSED.values() or call.v.shape[0] == 0 or (watched() and not call.forced)
+    return None if idle or refusal(call, name) else name
 
 
 def route(asked: routed.Question) -> tuple[Tensor, Tensor]:
@@ -92,14 +130,15 @@ def choose(call: Call, backend: str) -> str:
 
 def refusal(call: Call, backend: str) -> str | None:
     """Why `backend` cannot run `call`, or None."""
-    return _lack(call, backend) or _path(call, backend).refusal(call)
+    reason: str | None = BACKENDS[backend].refusal(call)
+    return reason or _path(call, backend).refusal(call)
 
 
 def _fastest(call: Call, passed_over: dict[str, str]) -> str:
     if call.v.device.type not in FUSED or watched():  # a FLOP counter cannot see into a kernel
         return "torch"
     for name in (FUSED[call.v.device.type], "dgl"):
-        reason = _lack(call, name)
+        reason = BACKENDS[name].refusal(call)
         if not reason and not _path(call, name).pays_off(call):
             continue
         if not (reason := reason or _path(call, name).refusal(call)):
@@ -108,15 +147,6 @@ def _fastest(call: Call, passed_over: dict[str, str]) -> str:
     return "torch"
 
 
-def _lack(call: Call, backend: str) -> str | None:
-    """Why `backend` has no path for `call`, or None."""
-    reason: str | None = BACKENDS[backend].refusal(call)
-    if not reason and call.key not in BACKENDS[backend].paths():
-        form, primitive, score = call.key
-        return f"it has no path for {primitive} with the score {score!r} on the form {form!r}"
-    return reason
-
-
 def _path(call: Call, backend: str) -> Path:
-    path: Path = BACKENDS[backend].paths()[call.key]
+    path: Path = BACKENDS[backend].paths()[call.form.runs_as]
     return path

@@ -1,8 +1,4 @@
-"""A call on an edge list, as one in which each edge has a sensor of its own.
-
-That costs a key and a value for each edge. In return, a back end that knows only pairs of nodes can
-add the edges' features to those, and can tell the repeats of an edge apart.
-"""
+"""Rewriting a call as one on a plainer edge list, for back ends that know only pairs of nodes."""
 
 import dataclasses
 from typing import Any
@@ -10,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphattn.core.backends.call import Call, Changes, unchanged, ungrouped
+from graphattn.core.backends.call import Call, Changes, Dot, prepared, unchanged, ungrouped
 from graphattn.core.backends.modifying import renumbered
 from graphattn.core.forms.base import Form, both
+from graphattn.core.forms.chosen import Chosen
 from graphattn.core.forms.edges import EdgeList, Edges, earlier
+from graphattn.core.scores.tracing import trace_score
 from graphattn.core.tensors.precision import wide
 
 REPEAT_KEY = 0x3C6EF372
@@ -33,7 +31,11 @@ def edge_keys(call: Call) -> Tensor:
 
 
 def expanded(call: Call, if_repeats: bool = False) -> Call:
-    """`call` itself, unless it has edge features, or `if_repeats` is set and its graph has some."""
+    """`call` with a sensor for each edge, if it has edge features, or `if_repeats` and repeats.
+
+    That costs a key and a value for each edge. In return, the edges' features can be added to
+    those, and the repeats of an edge can be told apart.
+    """
     form = call.form
     if call.features is None and not (if_repeats and repeats(form)):
         return call
@@ -57,6 +59,53 @@ def expanded(call: Call, if_repeats: bool = False) -> Call:
         dropout=call.dropout and call.dropout._replace(sensor_keys=edge_keys(call)),
     )
     return call if call.features is None else _with_features(ungrouped(call))
+
+
+def flattened(call: Call) -> Call:
+    """A call on a graph for each sample and head, as one on their disjoint union."""
+    call = prepared(call)
+    form, score, dropout, mod = call.form, call.score, call.dropout, call.score_mod
+    (batch, heads, sensors), updates = call.v.shape[:3], form.updates
+    exists, weights = form.matrices(call.v.device)
+    if not call.self_loops:
+        exists = exists & ~torch.eye(updates, dtype=torch.bool, device=exists.device)
+    exists, planes = exists.expand(batch, heads, updates, sensors), batch * heads
+    plane, update, sensor = exists.flatten(0, 1).nonzero(as_tuple=True)
+
+    def joined(x: Tensor) -> Tensor:
+        return x.flatten(0, 2)[None, None]
+
+    def on_edges(matrix: Tensor) -> Tensor:
+        return matrix.expand_as(exists)[exists][None, None]
+
+    def on_union(x: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        assert mod is not None
+        return mod(x, i // updates // heads, i // updates % heads, i % updates, j % sensors)
+
+    if isinstance(score, Dot) and score.tables is not None:
+        score = score._replace(tables=None, on_edges=on_edges(form.bias_matrix(score.tables)))
+    if isinstance(form, Chosen) and form.sensor_bias is not None:
+        score = score._replace(on_edges=on_edges(form.sensor_bias[:, :, None]))
+    if dropout is not None:
+        own, theirs = joined(dropout.update_keys), dropout.sensor_keys.repeat(planes)
+        dropout = dropout._replace(update_keys=own, sensor_keys=theirs)
+    union = Edges(
+        sensors=planes * sensors,
+        updates=planes * updates,
+        from_scores=form.from_scores,
+        edges=EdgeList(plane * sensors + sensor, plane * updates + update, len(plane)),
+        values=None if weights is None else on_edges(weights),
+    )
+    return call._replace(
+        form=union,
+        score=score.changed(Changes(joined, joined, unchanged, unchanged)),
+        v=joined(call.v),
+        heads=1,
+        self_loops=True,
+        dropout=dropout,
+        score_mod=None if mod is None else trace_score(on_union, call.v),
+        sinks=None if call.sinks is None else call.sinks.repeat(batch).repeat_interleave(updates),
+    )
 
 
 def _with_features(call: Call) -> Call:

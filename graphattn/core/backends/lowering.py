@@ -33,7 +33,7 @@ def lowered(call: Call, backend: str) -> Call:
     if isinstance(form, Routes):
         by_key = call.score_mod is not None and call.score_mod.reads(_KEY)
         return _with_a_mean_for_each_key(call, form) if by_key else routed.as_tiles(call)
-    if custom and isinstance(form, Within):
+    if isinstance(form, Within) and (custom or backend == "dgl"):
         return call._replace(form=form.on_edges())
     if custom and isinstance(form, Ranked):
         return call._replace(form=Mask(**form.sides(), rows=form.matrices(form.home).exists))

@@ -23,7 +23,7 @@ def modified(call: Call, scores: Tensor, live: Tensor, query: Tensor, key: Tenso
 
 def sinks_of(call: Call, ndim: int) -> Tensor | None:
     """The call's sinks, to broadcast against `(batch, heads, …)` of `ndim` axes."""
-    return None if call.sinks is None else call.sinks.view(-1, *(1,) * (ndim - 2))
+    return None if call.sinks is None else call.sinks.view(call.heads, -1, *(1,) * (ndim - 3))
 
 
 def renumbered(call: Call, former: Callable[[Any, Any, Any], tuple[Any, ...]]) -> Traced | None:

@@ -12,8 +12,13 @@ from graphattn.core.forms.within import Within
 
 def refusal(call: Call) -> str | None:
     assert isinstance(call.form, Ranked)
-    if call.form.q.dtype not in DTYPES:
-        return f"its Top-k ranks in float32, got a q in {call.form.q.dtype}"
+    unscored = "it cannot score the edges of within=" if isinstance(call.form, Within) else None
+    return refusal_to_rank(call.form) or unscored
+
+
+def refusal_to_rank(form: Ranked) -> str | None:
+    if form.q.dtype not in DTYPES:
+        return f"its Top-k ranks in float32, got a q in {form.q.dtype}"
     return None
 
 

@@ -1,32 +1,23 @@
 """Dense matrices that read like the equations. Every other back end must agree with this one."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends import edgewise, routed
-from graphattn.core.backends.call import (
-    NEGATIVE_SLOPE,
-    Additive,
-    Call,
-    Dot,
-    Given,
-    Leaky,
-    Own,
-    prepared,
-)
+from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Leaky, prepared
 from graphattn.core.backends.modifying import modified, sinks_of
-from graphattn.core.backends.table import Path, Table, custom, edge_lists, per_sample, shared
-from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
+from graphattn.core.backends.table import Path, Table
+from graphattn.core.forms.base import MAX_DENSE_NODES, Matrices
 from graphattn.core.forms.routed import Routes
 from graphattn.core.tensors.softmax import log_weights, masked_logsumexp, masked_softmax
 
 
 def run(call: Call) -> Tensor:
+    if isinstance(call.form, Routes) and isinstance(call.score, Dot):
+        return _routed(call)
     repeats_differ = call.score.on_edges is not None or call.dropout is not None
     call = prepared(edgewise.expanded(call, repeats_differ or call.primitive == "scores"))
     matrices = call.form.matrices(call.v.device)
@@ -54,8 +45,9 @@ def coefficients(call: Call, matrices: Matrices) -> Tensor:
 
 def scores(call: Call, matrices: Matrices) -> Tensor:
     weights = None if matrices.weights is None else matrices.weights.to(call.v.dtype)
-    found = _SCORES[call.score.kind](call.score, call.form, weights)
-    found = call.v.new_ones(()) if found is None else _modified(call, found, matrices.exists)
+    if weights is not None and call.score.kind == "own":
+        return weights
+    found = _modified(call, _of_nodes(call), matrices.exists)
     if isinstance(call.score, Dot) and call.score.tables is not None:
         found = found + call.form.bias_matrix(call.score.tables)
     if weights is not None and call.weighted and call.primitive == "softmax_sum":
@@ -63,6 +55,19 @@ def scores(call: Call, matrices: Matrices) -> Tensor:
     return (
         found if call.score.on_edges is None else found + call.form.as_matrix(call.score.on_edges)
     )
+
+
+def _of_nodes(call: Call) -> Tensor:
+    """The part of the scores that comes from the nodes at the two ends."""
+    score = call.score
+    if isinstance(score, Dot):
+        return _dot(score)
+    if isinstance(score, Additive):
+        return F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
+    if isinstance(score, Leaky):
+        sums = finite(score.q)[:, :, :, None] + finite(score.k)[:, :, None]
+        return score.of_sums(sums.flatten(2, 3)).view(sums.shape[:4]) + _spoiled(score.q, score.k)
+    return call.v.new_full((), score.kind == "own")
 
 
 def _modified(call: Call, found: Tensor, exists: Tensor) -> Tensor:
@@ -100,7 +105,7 @@ def _spoiled(q: Tensor, k: Tensor) -> Tensor:
     return (0 * q.detach()).sum(-1)[..., None] + (0 * k.detach()).sum(-1)[..., None, :]
 
 
-def _dot(score: Dot, form: Form, weights: Tensor | None) -> Tensor:
+def _dot(score: Dot) -> Tensor:
     products = finite(score.q) @ finite(score.k).transpose(-2, -1)
     return products * score.scale + _spoiled(score.q, score.k)
 
@@ -126,10 +131,10 @@ def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
     assert isinstance(score, Dot)
     means = routed.group_means(score.k, form.members, form.sensor_mask)
     group = places(form)[1][..., None].expand_as(score.k)
-    by_mean = _dot(score._replace(k=means.gather(2, group)), form, None)
+    by_mean = _dot(score._replace(k=means.gather(2, group)))
     picked = form.matrices(call.v.device).exists
     heard = form.without_padding(torch.ones_like(picked))
-    logits = _modified(call, torch.where(picked, _dot(score, form, None), by_mean), heard)
+    logits = _modified(call, torch.where(picked, _dot(score), by_mean), heard)
     return masked_softmax(logits, heard, sinks_of(call, 4)), heard
 
 
@@ -139,47 +144,8 @@ def places(form: Routes) -> tuple[Tensor, Tensor]:
     return seat, (seat - form.global_tokens).clamp(min=0) // form.members.shape[3]
 
 
-def _additive(score: Additive, form: Form, weights: Tensor | None) -> Tensor:
-    return F.leaky_relu(score.update[..., None] + score.sensor[..., None, :], NEGATIVE_SLOPE)
-
-
-def _leaky(score: Leaky, form: Form, weights: Tensor | None) -> Tensor:
-    sums = finite(score.q)[:, :, :, None] + finite(score.k)[:, :, None]
-    return score.of_sums(sums.flatten(2, 3)).view(sums.shape[:4]) + _spoiled(score.q, score.k)
-
-
-def _given(score: Given, form: Form, weights: Tensor | None) -> Tensor:
-    return score.values.new_zeros(())
-
-
-def _own(score: Own, form: Form, weights: Tensor | None) -> Tensor | None:
-    return weights
-
-
-_SCORES: dict[str, Callable[[Any, Form, Tensor | None], Tensor | None]] = {
-    "dot": _dot,
-    "additive": _additive,
-    "leaky": _leaky,
-    "given": _given,
-    "own": _own,
-}
-
-_PATHS = {
-    **shared("tiles", Path(run)),
-    **edge_lists(Path(run)),
-    **per_sample("mask", Path(run)),
-    **per_sample("ranked", Path(run)),
-    **per_sample("within", Path(run)),
-    **per_sample("chosen", Path(run)),
-    **per_sample("routed", Path(run)),
-    ("routed", "softmax_sum", "dot"): Path(_routed),
-    **custom(Path(run), "tiles", "edges", "mask", "ranked", "within", "chosen"),
-    **custom(Path(_routed), "routed"),
-}
-
-
 def paths() -> Table:
-    return _PATHS
+    return {"blocks": Path(run), "edges": Path(run), "ranked": Path(run)}
 
 
 def refusal(call: Call) -> str | None:

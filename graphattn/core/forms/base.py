@@ -36,7 +36,9 @@ class Form:
     """
 
     kind: ClassVar[str]
-    """Its name in the back ends' tables."""
+    """Its name in messages and in `record_paths`."""
+    runs_as: ClassVar[str] = "blocks"
+    """Its layout, which is `"blocks"`, `"edges"` or `"ranked"`. A back end has a path for each."""
 
     sensors: int
     updates: int

@@ -93,6 +93,7 @@ class Edges(Form):
     """`values` is `(edges,)`, or `(batch, heads, edges)` when it is attention."""
 
     kind: ClassVar[str] = "edges"
+    runs_as: ClassVar[str] = "edges"
 
     edges: EdgeList
     lookup: Tensor | None = None

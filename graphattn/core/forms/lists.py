@@ -1,4 +1,4 @@
-"""Any graph as the lists of whom its nodes hear, for operators that gather."""
+"""Any graph as an edge list, or as the lists of whom its nodes hear for operators that gather."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.edges import Edges, listed
 from graphattn.core.forms.grouped import Grouped, present
 from graphattn.core.forms.heads import PerHead, join_heads
+from graphattn.core.forms.masks import Mask, keys_of, row_lengths
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.routed import Routes
+from graphattn.core.forms.tiles import Tiles, lay_out
 from graphattn.core.forms.within import Within
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_limit
@@ -51,7 +54,11 @@ def lists_of(form: Form, device: torch.device) -> Lists:
         form = form.on_edges()
     if isinstance(form, Grouped):
         return _of_groups(form, device)
-    return _of_edges(form, device) if form.shared else _of_matrices(form, device)
+    if form.shared:
+        return _of_edges(form, device)
+    if isinstance(form, Mask) and not form.is_matrix and is_eager() and form.rows.numel():
+        return _of_runs(form, device)
+    return _of_matrices(form, device)
 
 
 def neighbours(form: Form, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -85,6 +92,23 @@ def live_edges(form: Form, device: torch.device) -> Tensor:
     if (live := form.live_edges(device)) is not None:
         return live
     return torch.ones(1, 1, form.edge_count(), dtype=torch.bool, device=device)
+
+
+def as_edges(form: Form, device: torch.device) -> Edges:
+    """A shared graph keeps its order of edges. Any other lists every pair, and keeps its own."""
+    if isinstance(form, Edges):
+        return form
+    if isinstance(form, Tiles | Mask) and form.shared:
+        return form.as_edges(device)
+    if isinstance(form, PerHead) and form.shared:
+        union = listed(form, *form.edge_list(device), None).edges
+        values = form.edge_weights(device) * live_edges(form, device)
+        return Edges(**form.sides(), edges=union, values=values)
+    exists, weights = form.evaluated().matrices(device)
+    kept = exists if weights is None else exists & (weights > 0)
+    weights = None if weights is None else torch.where(kept, weights, 1).flatten(2)
+    pairs = lay_out("", (form.updates,), (form.sensors,), 0).as_edges(device).edges
+    return Edges(**form.sides(), edges=pairs, values=weights, kept=kept.flatten(2).float())
 
 
 def _table(form: Form, device: torch.device) -> Tensor:
@@ -130,6 +154,21 @@ def _of_edges(form: Form, device: torch.device) -> Lists:
     sensor, update = form.edge_list(device)
     heard = torch.where(live_edges(form, device), sensor, -1)
     return Lists(heard, update.contiguous(), form.updates, None)
+
+
+def _of_runs(form: Mask, device: torch.device) -> Lists:
+    """A run of negative keys fills each query's list to its longest in any sample and head."""
+    lengths = row_lengths(rows := form.rows_on(device))
+    longest = lengths.amax((0, 1))
+    filling = F.pad((lengths - longest)[..., None], (0, 1))
+    owner = torch.repeat_interleave(longest)
+    heard = (
+        keys_of(torch.cat([rows, filling], dim=3)).clamp(min=-1).view(*rows.shape[:2], len(owner))
+    )
+    if form.sensor_mask is not None:
+        real = form.sensor_mask[:, None].take_along_dim(heard.clamp(min=0), dim=2)
+        heard = torch.where(real, heard, -1)
+    return Lists(heard, owner, form.updates, None)
 
 
 def _of_matrices(form: Form, device: torch.device) -> Lists:

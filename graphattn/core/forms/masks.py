@@ -138,10 +138,7 @@ class Mask(Form):
         if self.is_matrix:
             update, sensor = self.rows.nonzero(as_tuple=True)
         else:
-            first, stop = self.rows[:, ::2].flatten(), self.rows[:, 1::2].flatten()
-            run = torch.repeat_interleave(stop - first)
-            past_its_end = torch.arange(len(run), device=run.device) - (stop - first).cumsum(0)[run]
-            update, sensor = run // (self.rows.shape[1] // 2), stop[run] + past_its_end
+            update, sensor = torch.repeat_interleave(row_lengths(self.rows)), keys_of(self.rows)
         return EdgeList(sensor, update, len(sensor), origin=self.origin, plans=Plans())
 
 
@@ -160,6 +157,13 @@ def window_of(rows: Tensor, first: int, stop: int) -> Tensor:
     steps = rows.new_zeros(*rows.shape[:-1], stop - first + 1)
     steps = steps.scatter_add(-1, rows.clamp(first, stop) - first, signs(rows).expand_as(rows))
     return steps.cumsum(-1)[..., :-1] > 0
+
+
+def keys_of(bounds: Tensor) -> Tensor:
+    """The keys of all runs, end to end."""
+    first, stop = bounds[..., ::2].flatten(), bounds[..., 1::2].flatten()
+    shifts = (stop - (stop - first).cumsum(0)).repeat_interleave(stop - first)
+    return shifts + torch.arange(len(shifts), device=bounds.device)
 
 
 def row_lengths(rows: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Ranked(Form):
     """Two node sets have no symmetry, self-loops or calibration."""
 
     kind: ClassVar[str] = "ranked"
+    runs_as: ClassVar[str] = "ranked"
 
     from_scores: bool = True
     q: Tensor

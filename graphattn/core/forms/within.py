@@ -36,7 +36,7 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Within(Ranked):
-    """`matrices` defines it. Back ends but `reference` run `picked`, which is the same graph."""
+    """`matrices` defines it. Back ends but `reference` run the edge list that `picked` gives."""
 
     kind: ClassVar[str] = "within"
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends import dispatch
-from graphattn.core.backends.call import Additive, Call, Dot, Given, Leaky, Own, Score, draw_dropout
+from graphattn.core.backends.call import Additive, Call, Dot, Given, Leaky, Score, draw_dropout
 from graphattn.core.backends.weights import weighted_form
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.edges import Edges
-from graphattn.core.forms.listing import as_edges
+from graphattn.core.forms.lists import as_edges
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.graph import Graph, form_of, scope_of
 from graphattn.core.graphs.scope import Scope
@@ -260,7 +260,7 @@ def softmax_sum(
     if negative_slope is not None and additive is None:
         raise InputError("negative_slope= goes with additive=")
     check_nodes(form, "sensor", "v", v)
-    score: Dot | Additive | Leaky | Given
+    score: Score
     if dot is not None:
         v = autocast(v)
         score = _dot(form, v, autocast(dot[0]), autocast(dot[1]), scale, bias)
@@ -317,7 +317,7 @@ def weighted_sum(
             )
             return (into * weighted_sum(graph, out_of * v, backend=backend)).to(v.dtype)
         form = form.normalised(v.device, wide(v.dtype))
-    score = Own() if weights is None else Given(edge_values(form, "weights=", weights, v))
+    score = Given(None if weights is None else edge_values(form, "weights=", weights, v))
     call = _checked(form, "weighted_sum", score, v, _heads(form, score, v))
     call = call._replace(self_loops=bool(self_loops) or not form.one_set)
     return _run(asked, call if weights is None else _with_dropout(asked, call, 0.0), backend)
@@ -344,7 +344,7 @@ def _dot(
 def _softmax_call(
     asked: Scope,
     form: Form,
-    score: Dot | Additive | Leaky | Given,
+    score: Score,
     v: Tensor,
     edge_bias: Tensor | None,
     dropout: float,
@@ -354,7 +354,7 @@ def _softmax_call(
             bias = edge_values(form, "edge_bias=", bias, v)
             check_planes({"edge_bias=": bias}, v, _heads(form, score, v))
             bias = bias if score.on_edges is None else score.on_edges + bias
-            score = Given(bias) if isinstance(score, Given) else score._replace(edge_bias=bias)
+            score = score._replace(on_edges=bias)
     call = _checked(form, "softmax_sum", score, v, _heads(form, score, v))
     return _with_dropout(asked, call, dropout)
 

@@ -31,6 +31,12 @@ def route(asked: "Question") -> tuple[Tensor, Tensor]:
     return members, ranking
 
 
+def pick(call: Call, weighted: bool) -> Tensor:
+    from graphattn.core.backends.numba import within
+
+    return within.pick(call, weighted)
+
+
 def paths() -> Table:
     from graphattn.core.backends.numba.table import PATHS
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import Call, Dot
+from graphattn.core.backends.edgewise import repeats
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import block_passes
 from graphattn.core.backends.numba.block_passes import Inputs
 from graphattn.core.backends.numba.operands import common_inputs
 from graphattn.core.backends.numba.scores import binding
-from graphattn.core.backends.table import Path, Table, custom, per_sample, shared
 from graphattn.core.backends.torch import is_ordinary
 from graphattn.core.backends.torch.edges import edge_terms
 from graphattn.core.forms.chosen import Chosen
@@ -25,6 +25,11 @@ _MOST_NODES_OF_FULL_ATTENTION = 1024
 KERNEL = Kernel(
     "cpu_blocks", Inputs, block_passes.forward, block_passes.backward, block_passes.new_results
 )
+
+
+def run(call: Call) -> Tensor:
+    kinds = {"tiles": _run_tiles, "chosen": _run_chosen, "mask": _run_mask, "edges": _run_edges}
+    return kinds[call.form.kind](call)
 
 
 def _run_tiles(call: Call) -> Tensor:
@@ -102,25 +107,14 @@ def _run(call: Call, **fields: Any) -> Tensor:
     return KERNEL(Inputs(**{**common_inputs(call), **usual, **fields}), call)
 
 
-def _refusal(call: Call) -> str | None:
+def refusal(call: Call) -> str | None:
     form = call.form
-    if isinstance(form, Edges) and call.dropout is not None and form.edges.repeats:
+    if call.is_custom and call.dropout is not None and repeats(form):
         return "with score_mod= or sinks=, its dropout cannot tell the repeats of an edge apart"
     nodes = max(form.sensors, form.updates)
     return None if call.score_mod is None else binding.refusal(call.score_mod, nodes)
 
 
-def _pays_off(call: Call) -> bool:
+def pays_off(call: Call) -> bool:
     """False for ordinary attention so large that torch's cache-blocked kernel wins."""
     return not is_ordinary(call) or call.form.sensors <= _MOST_NODES_OF_FULL_ATTENTION
-
-
-PATHS: Table = {
-    **shared("tiles", Path(_run_tiles, _refusal, _pays_off)),
-    **per_sample("chosen", Path(_run_chosen, _refusal)),
-    **per_sample("mask", Path(_run_mask, _refusal)),
-    **custom(Path(_run_tiles, _refusal), "tiles"),
-    **custom(Path(_run_chosen, _refusal), "chosen"),
-    **custom(Path(_run_mask, _refusal), "mask"),
-    **custom(Path(_run_edges, _refusal), "edges"),
-}

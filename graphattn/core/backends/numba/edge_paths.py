@@ -10,7 +10,6 @@ from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import edges
 from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, NO_SCORE, TERMS
 from graphattn.core.backends.sorting import sorted_edges
-from graphattn.core.backends.table import Path, Table, edge_lists
 from graphattn.core.forms.edges import Edges
 from graphattn.core.tensors.softmax import log_weights
 from graphattn.core.tensors.tracing import is_eager
@@ -108,6 +107,3 @@ def _on_edges(call: Call, form: Edges) -> Tensor | None:
         own = own if own.ndim == 3 else own[None, None]
         values = own if values is None else own + values
     return None if values is None else values.float()
-
-
-PATHS: Table = edge_lists(Path(run))

@@ -1,5 +1,20 @@
-"""The table of the CPU kernels' paths. Each family of kernels brings its own entries."""
+"""The CPU kernels' path for each layout."""
 
-from graphattn.core.backends.numba import block_paths, edge_paths, topk_paths, within
+from torch import Tensor
 
-PATHS = block_paths.PATHS | topk_paths.PATHS | edge_paths.PATHS | within.PATHS
+from graphattn.core.backends import ranked
+from graphattn.core.backends.call import Call
+from graphattn.core.backends.numba import block_paths, edge_paths, topk_paths
+from graphattn.core.backends.table import Path
+
+
+def _run_edges(call: Call) -> Tensor:
+    """The kernels of edge lists take no user's score. For one, each query is a block."""
+    return block_paths.run(call) if call.is_custom else edge_paths.run(call)
+
+
+PATHS = {
+    "blocks": Path(block_paths.run, block_paths.refusal, block_paths.pays_off),
+    "edges": Path(_run_edges, block_paths.refusal),
+    "ranked": Path(topk_paths.run, ranked.refusal),
+}

@@ -8,7 +8,6 @@ from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import topk
 from graphattn.core.backends.numba.job import whole_vectors
 from graphattn.core.backends.numba.operands import common_inputs, new_output
-from graphattn.core.backends.table import Path, Table, per_sample
 
 
 def _new_results(inputs: topk.Inputs) -> list[Tensor]:
@@ -22,11 +21,7 @@ def _new_results(inputs: topk.Inputs) -> list[Tensor]:
 KERNEL = Kernel("cpu_topk", topk.Inputs, topk.forward, topk.backward, _new_results)
 
 
-def _run(call: Call) -> Tensor:
+def run(call: Call) -> Tensor:
     q, k = (x.float() for x in ranked.features(call))
     fields = {**common_inputs(call), **ranked.graph_inputs(call)}
     return KERNEL(topk.Inputs(**fields, ranking_q=q, ranking_k=k), call)
-
-
-_PATH = Path(_run, ranked.refusal)
-PATHS: Table = per_sample("ranked", _PATH) | {("ranked", "degrees", "own"): _PATH}

@@ -1,4 +1,4 @@
-"""Top-k within a pattern: score its edges, pick among them, and pass messages on an edge list."""
+"""Top-k within a pattern: setting up the kernels that pick among its edges."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -6,18 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphattn.core.backends import ranked
-from graphattn.core.backends.call import Call, Given
+from graphattn.core.backends.call import Call
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.numba import edge_paths, edges
+from graphattn.core.backends.numba import edges
 from graphattn.core.backends.numba import within_kernels as kernels
 from graphattn.core.backends.numba.job import ints_at
 from graphattn.core.backends.numba.launch import Kernel as Pass
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_floats
 from graphattn.core.backends.numba.simd import WIDTH
-from graphattn.core.backends.table import Path, Table, per_sample
-from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.picking import picks_of_each
 from graphattn.core.forms.within import Within
 
@@ -91,13 +88,13 @@ def _new_results(x: Inputs) -> list[Tensor]:
 KERNEL = Kernel("cpu_within", Inputs, forward, backward, _new_results)
 
 
-def _picked(call: Call) -> Edges:
-    form = call.form
+def pick(call: Call, weighted: bool) -> Tensor:
+    """`Within.weights_from` the scores that `call` gives."""
+    form, scores = call.form, call.score.on_edges
     assert isinstance(form, Within)
-    weighted, scoring, plan = ranked.is_weighted(call), ranked.candidate_scores(call), form.plan()
-    assert isinstance(scoring.form, Edges)
-    scores = edge_paths.run(scoring)
-    starts, sensors = scoring.form.edges.by_update(form.updates, scores.device)
+    assert scores is not None
+    starts, sensors = form.listed().edges.by_update(form.updates, scores.device)
+    plan = form.plan()
     most = plan.slots.size(1)
     inputs = Inputs(
         scores=scores,
@@ -111,19 +108,4 @@ def _picked(call: Call) -> Edges:
         self_loops=form.self_loops,
         binary=not weighted,
     )
-    picking = scoring._replace(form=form, primitive="picks", score=Given(scores))
-    return form.picked(KERNEL(inputs, picking), weighted)
-
-
-def _sum(call: Call) -> Tensor:
-    return edge_paths.run(call._replace(form=_picked(call)))
-
-
-def _degrees(call: Call) -> Tensor:
-    return torch.cat(_picked(call).degrees(call.v.device, torch.float32), dim=-1)
-
-
-PATHS: Table = {
-    **per_sample("within", Path(_sum, ranked.refusal)),
-    ("within", "degrees", "own"): Path(_degrees, ranked.refusal),
-}
+    return KERNEL(inputs, call)

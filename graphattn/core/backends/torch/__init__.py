@@ -1,25 +1,21 @@
 """Plain torch operations: any device, any derivative, exportable."""
 
+from torch import Tensor
+
 from graphattn.core.backends.call import Call
-from graphattn.core.backends.table import Path, Table, custom, edge_lists, per_sample, shared
+from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.torch import edges, masks, tiles, topk
 from graphattn.core.backends.torch.tiles import is_ordinary
+from graphattn.core.forms.masks import Mask
 
 __all__ = ["is_ordinary", "paths", "refusal"]
 
-_PATHS = {
-    **shared("tiles", Path(tiles.run)),
-    **edge_lists(Path(edges.run)),
-    **per_sample("mask", Path(masks.run)),
-    **per_sample("ranked", Path(topk.run)),
-    ("ranked", "degrees", "own"): Path(topk.degrees),
-    **per_sample("within", Path(topk.run_within)),
-    ("within", "picks", "given"): Path(edges.picks),
-    **per_sample("chosen", Path(tiles.run)),
-    **custom(Path(tiles.run), "tiles", "chosen"),
-    **custom(Path(edges.run), "edges"),
-    **custom(Path(masks.run), "mask"),
-}
+
+def _run_blocks(call: Call) -> Tensor:
+    return masks.run(call) if isinstance(call.form, Mask) else tiles.run(call)
+
+
+_PATHS = {"blocks": Path(_run_blocks), "edges": Path(edges.run), "ranked": Path(topk.run)}
 
 
 def paths() -> Table:

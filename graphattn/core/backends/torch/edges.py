@@ -10,7 +10,6 @@ from torch import Tensor
 from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
 from graphattn.core.backends.modifying import modified, sinks_of
-from graphattn.core.forms.within import Within
 from graphattn.core.tensors.softmax import log_weights, segment_softmax
 
 
@@ -22,23 +21,6 @@ def run(call: Call) -> Tensor:
     messages = dropped(call, coefficients(call))[..., None] * call.v[:, :, sensor]
     zeros = messages.new_zeros(*messages.shape[:2], call.form.updates, messages.shape[-1])
     return zeros.scatter_add(2, update[:, None].expand_as(messages), messages)
-
-
-def run_within(call: Call) -> Tensor:
-    return run(on_picks(call))
-
-
-def on_picks(call: Call) -> Call:
-    """A call on Top-k within a pattern, as one on the pattern's edge list."""
-    assert isinstance(call.form, Within)
-    return call._replace(form=call.form.on_edges())
-
-
-def picks(call: Call) -> Tensor:
-    """The step of `on_picks` that a kernel fuses, for its second derivative."""
-    assert isinstance(call.form, Within)
-    assert call.score.on_edges is not None
-    return call.form.weights_from(call.score.on_edges)
 
 
 def coefficients(call: Call) -> Tensor:

@@ -13,17 +13,22 @@ from graphattn.core.forms.within import Within
 
 
 def run(call: Call) -> Tensor:
-    return _in_blocks(dense.run, call, call.form.updates * call.form.sensors)
+    form = call.form
+    assert isinstance(form, Ranked)
+    if call.primitive == "degrees":
+        return torch.cat(form.degrees(call.v.device, call.v.dtype), dim=-1)
+    if not isinstance(form, Within):
+        return _in_blocks(dense.run, call, form.updates * form.sensors)
+    if call.primitive == "picks":
+        assert call.score.on_edges is not None
+        return form.weights_from(call.score.on_edges)
+    dim = max(form.q.shape[-1], call.v.shape[-1])
+    return _in_blocks(_on_picks, call, form.within.edge_count() * dim)
 
 
-def run_within(call: Call) -> Tensor:
+def _on_picks(call: Call) -> Tensor:
     assert isinstance(call.form, Within)
-    dim = max(call.form.q.shape[-1], call.v.shape[-1])
-    return _in_blocks(edges.run_within, call, call.form.within.edge_count() * dim)
-
-
-def degrees(call: Call) -> Tensor:
-    return torch.cat(call.form.degrees(call.v.device, call.v.dtype), dim=-1)
+    return edges.run(call._replace(form=call.form.on_edges()))
 
 
 def _in_blocks(work: Callable[[Call], Tensor], call: Call, size: int) -> Tensor:

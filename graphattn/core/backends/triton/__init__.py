@@ -20,7 +20,12 @@ _OLDEST_TRITON = "3.6"
 
 
 def refusal(call: Call) -> str | None:
-    return _device_problem(call.v.device) or fused.refusal(call.v)
+    if reason := _device_problem(call.v.device) or fused.refusal(call.v):
+        return reason
+    form, primitive, score = call.key
+    if form == "mask" or score in ("leaky", "custom"):
+        return f"it has no path for {primitive} with the score {score!r} on the form {form!r}"
+    return None
 
 
 def routes(asked: Question) -> bool:
@@ -42,7 +47,7 @@ def route(asked: Question) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def paths() -> Table:
-    from graphattn.core.backends.triton.table import PATHS
+    from graphattn.core.backends.triton.check import PATHS
 
     return PATHS
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graphattn.core.backends.call import Additive, Call, Dot, Dropout, Given, Own, Score
+from graphattn.core.backends.call import Additive, Call, Dot, Dropout, Given, Score
 from graphattn.core.backends.triton.launch import INTERPRETED
 from graphattn.core.backends.triton.topk_paths import dtypes, score_of
 from graphattn.core.forms import tables
@@ -84,7 +84,7 @@ class TileCase(NamedTuple):
         (v,) = _features(draw, form.sensors, self.value_dim)
         given = self.on_edges or self.score == "given"
         on_edges = draw(*planes, form.edge_count()) if given else None
-        score: Score = Own() if on_edges is None else Given(on_edges)
+        score: Score = Given(on_edges)
         if self.score == "additive":
             score = Additive(draw(*planes, form.updates), draw(*planes, form.sensors), on_edges)
         elif self.score == "dot":
@@ -150,7 +150,7 @@ class TopKCase(NamedTuple):
         q, k, v = _features(draw, RANKED_NODES, *dims, narrow=not self.wide_sum)
         if self.score in ("own", "degrees"):
             primitive = "weighted_sum" if self.score == "own" else "degrees"
-            return Call(form, primitive, Own(), v, HEADS)
+            return Call(form, primitive, Given(), v, HEADS)
         score: Score = Additive(draw(*planes), draw(*planes))
         if self.score == "dot":
             score = Dot(q, k, self.key_dim**-0.5)

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphattn.core.backends import reference
 from graphattn.core.backends import torch as plain_torch
 from graphattn.core.backends.call import Call
-from graphattn.core.backends.table import Path, Table, shared
+from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.triton import tile_paths, topk_paths
 from graphattn.core.backends.triton.cases import PRESET_CASES, TileCase, TopKCase
 from graphattn.core.backends.triton.routing_cases import RoutingCase
@@ -20,9 +20,6 @@ from graphattn.core.tensors.tracing import aside
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 """How far a result may be from float64's, relative to its norm. TF32 gets float16's."""
-
-_TRUSTED = plain_torch.paths() | shared("tiles", Path(reference.run))
-"""Dense matrices stay small for any pattern, and follow dropout's rule, which SDPA does not."""
 
 Case = TileCase | TopKCase
 
@@ -84,8 +81,11 @@ def _fault(
         if isinstance(case, RoutingCase):
             found, expected = case.choices(device)
         else:
+            # Dense matrices stay small for any pattern, and follow dropout's rule, unlike SDPA.
+            of_pattern = isinstance(case, TileCase) and case.graph == "pattern"
+            trusted = reference.paths() if of_pattern else plain_torch.paths()
             found = _results(_UNCHECKED, case, device, dtype, torch.float32)
-            expected = _results(_TRUSTED, case, device, torch.float64, torch.float64)
+            expected = _results(trusted, case, device, torch.float64, torch.float64)
         # A norm below 1 counts as 1, since a gradient can be exactly zero.
         errors = [
             (a - b).norm() / b.norm().clamp(min=1) for a, b in zip(found, expected, strict=True)
@@ -118,7 +118,7 @@ def _results(
         return leaf
 
     call = case.call(draw)._replace(forced=True)
-    out = paths[call.key].run(call)
+    out = paths[call.form.runs_as].run(call)
     inputs, d_out = list(leaves), draw(*out.shape).detach().to(out.dtype)
     with torch.autograd.set_multithreading_enabled(False):  # the device's thread may be the caller
         gradients = torch.autograd.grad(out, inputs, d_out, materialize_grads=True)

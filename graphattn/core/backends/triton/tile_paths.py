@@ -9,7 +9,7 @@ from torch import Tensor
 from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import Additive, Call, Dot, ungrouped
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.table import Path, Table, per_sample, shared
+from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.torch import is_ordinary
 from graphattn.core.backends.triton import tiles, walks
 from graphattn.core.backends.triton.launch import operand_dtype
@@ -144,8 +144,8 @@ def _beats_sdpa(call: Call) -> bool:
     return not is_ordinary(call) or (small and _is_numbered(call))
 
 
-PATHS: Table = (
-    shared("tiles", Path(_run_tiles, _refusal, _beats_sdpa))
-    | per_sample("chosen", Path(_run_chosen, _refusal))
-    | shared("edges", Path(_run_edges, _refusal))
-)
+def _run_blocks(call: Call) -> Tensor:
+    return _run_tiles(call) if isinstance(call.form, Tiles) else _run_chosen(call)
+
+
+PATHS: Table = {"blocks": Path(_run_blocks, _refusal, _beats_sdpa), "edges": Path(_run_edges)}

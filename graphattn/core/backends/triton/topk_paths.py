@@ -6,7 +6,7 @@ from torch import Tensor
 from graphattn.core.backends import ranked
 from graphattn.core.backends.call import Additive, Call, Dot
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.table import Path, Table, per_sample
+from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.triton import topk
 from graphattn.core.backends.triton.launch import operand_dtype
 from graphattn.core.forms.ranked import Ranked
@@ -63,5 +63,4 @@ def _run(call: Call) -> Tensor:
     return (SOFTMAX if call.primitive == "softmax_sum" else LINEAR)(inputs, call)
 
 
-_PATH = Path(_run, ranked.refusal)
-PATHS: Table = {**per_sample("ranked", _PATH), ("ranked", "degrees", "own"): _PATH}
+PATHS: Table = {"ranked": Path(_run, ranked.refusal)}
