@@ -200,12 +200,12 @@ def test_the_operators_describe_themselves_truly(monkeypatch):
     assert len(seen) == 8
     checks = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
     for kernel, inputs in seen:
-        inputs = tree_map_only(torch.Tensor, as_leaf, tuple(inputs))
+        inputs = tree_map_only(torch.Tensor, as_leaf, tuple(kernel.arguments(inputs)))
         forward = getattr(torch.ops.graphattn, kernel.name)
         assert set(torch.library.opcheck(forward, inputs, **checks).values()) == {"SUCCESS"}
         wanted = [
             name
-            for name, value in zip(kernel.inputs._fields, inputs, strict=True)
+            for name, value in zip(kernel.fields, inputs, strict=True)
             if tree_any_only(torch.Tensor, lambda x: x.requires_grad, value)
         ]
         inputs = tree_map_only(torch.Tensor, torch.detach, inputs)

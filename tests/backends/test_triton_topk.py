@@ -126,17 +126,18 @@ def test_compiles_without_a_graph_break(device):
 def test_the_operator_describes_itself_truly(device, monkeypatch):
     from graphattn.core.backends.triton import check, topk_paths
 
-    given = []
+    given, kernel = [], topk_paths.SOFTMAX
     monkeypatch.setattr(topk_paths, "SOFTMAX", lambda inputs, call: given.append(inputs) or call.v)
     monkeypatch.setattr(check, "problem", lambda *args: None)
     gat_case(5, device, heads=2)[0]("triton")
     forward, backward = torch.ops.graphattn.triton_topk, torch.ops.graphattn.triton_topk_backward
     utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
-    torch.library.opcheck(forward, tuple(given[0]), test_utils=utilities)
+    arguments = kernel.arguments(given[0])
+    torch.library.opcheck(forward, tuple(arguments), test_utils=utilities)
     with torch.no_grad():
-        kept, wanted = forward(*given[0]), "v terms ranking_q ranking_k calibration"
+        kept, wanted = forward(*arguments), "v terms ranking_q ranking_k calibration"
         torch.library.opcheck(
-            backward, (kept[0], kept, wanted, *given[0]), test_utils="test_faketensor"
+            backward, (kept[0], kept, wanted, *arguments), test_utils="test_faketensor"
         )
 
 

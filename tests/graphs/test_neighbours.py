@@ -21,6 +21,8 @@ GRAPHS = {
     "routed": lambda: ga.Routed(4),
     "edges": lambda: ga.Graph.from_edge_index(EDGES, NODES),
     "dense": lambda: ga.Graph.from_dense(torch.rand(3, NODES, NODES) < 0.2),
+    "ranges": lambda: ga.Graph.from_ranges(*torch.randint(NODES, (2, 3, 2, NODES))),
+    "runs": lambda: ga.Graph.from_mask(lambda b, h, i, j: (j - i) % NODES < b + 2, NODES, batch=3),
     "points": lambda: ga.Graph.from_points(torch.randn(3, NODES, 2), 3),
     "by head": lambda: ["cross", ga.KNN(2)],
     "patterns by head": lambda: ["cross", "window(2)"],
@@ -91,6 +93,15 @@ def test_neighbours_and_max_pool(graph, masked):
 )
 def test_the_graph_tells_which_edges_are_dead(graph, masked):
     assert_is_the_maximum(graph, by_edges, masked)
+
+
+def test_the_ranges_of_each_sample_need_no_matrix():
+    i = torch.arange(50_000)
+    graph = ga.Graph.from_ranges(i - torch.tensor([[1], [2]]), i)
+    assert graph.neighbours()[0][:, 0, -1].tolist() == [[49_998, 0], [49_997, 49_998]]
+    assert_close(
+        ga.max_pool(graph, i.float().expand(2, 1, -1)[..., None])[1, 0, 1:, 0], i[:-1] + 0.0
+    )
 
 
 def by_first_neighbour(graph, v):

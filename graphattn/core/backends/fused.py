@@ -27,10 +27,16 @@ def torch_problem() -> str | None:
     return f"it needs torch 2.4 or newer, got {torch.__version__}"
 
 
-def new_features(like: Tensor, batch: int | None = None) -> Tensor:
+def new_features(like: Tensor) -> Tensor:
     """An empty `(batch, heads, nodes, dim)` whose heads join without a copy."""
-    size = like.shape if batch is None else (batch, *like.shape[1:])
-    return like.new_empty_strided(size, feature_strides(like))
+    return like.new_empty_strided(like.shape, feature_strides(like))
+
+
+def new_rows(like: Tensor, heads: int, nodes: int) -> Tensor:
+    """`new_features` for other heads and nodes."""
+    batch, _, _, dim = like.shape
+    strides = nodes * heads * dim, dim, heads * dim, 1
+    return like.new_empty_strided((batch, heads, nodes, dim), strides)
 
 
 def feature_strides(like: Tensor) -> tuple[int, ...]:

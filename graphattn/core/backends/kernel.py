@@ -1,5 +1,6 @@
 """A fused kernel as a torch operator, so that autograd and `torch.compile` can use it."""
 
+import operator
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -15,7 +16,7 @@ from graphattn.core.backends.fused import new_features
 from graphattn.core.tensors.precision import no_autocast
 from graphattn.core.tensors.tracing import is_eager
 
-Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
+Inputs = TypeVar("Inputs")
 Gradients = Mapping[str, Tensor | Sequence[Tensor]]
 
 FEATURES = ("q", "k", "v", "ranking_q", "ranking_k")
@@ -25,21 +26,22 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     list[Tensor]: "Tensor[]",
+    Sequence[Tensor]: "Tensor[]",
     int: "SymInt",
     float: "float",
     bool: "bool",
     str: "str",
-    list[int]: "int[]",
-    list[float]: "float[]",
+    Sequence[int]: "int[]",
+    Sequence[float]: "float[]",
 }
 
 
 class Kernel(Generic[Inputs]):
-    """Two passes over a named tuple of inputs. It defines `torch.ops.graphattn.<name>`.
+    """Two passes over a record of inputs. It defines `torch.ops.graphattn.<name>`.
 
     Args:
         name: The operator's. Its backward pass is the operator `<name>_backward`.
-        inputs: The class of the named tuple, with fields of the types in `_SCHEMA_TYPES`.
+        inputs: A dataclass or named tuple, with fields of the types in `_SCHEMA_TYPES`.
         forward: From the inputs to the output, followed by any notes for `backward`.
         backward: From the inputs, the output's gradient, what was kept and the names of the fields
             whose gradients are wanted, to those gradients by name. Others are ignored.
@@ -60,14 +62,14 @@ class Kernel(Generic[Inputs]):
         self.inputs: Any = inputs
         self.first_kept = 0 if keeps_output else 1
         # A last field, `plans`, is for eager calls alone.
-        hints = typing.get_type_hints(inputs).items()
-        self.fields = fields = {name: kind for name, kind in hints if name != "plans"}
+        hints = typing.get_type_hints(inputs)
+        self.fields = fields = {name: kind for name, kind in hints.items() if name != "plans"}
+        self.values_of = operator.attrgetter(*hints)
         self.with_tensors = [
             (place, name)
             for place, (name, kind) in enumerate(fields.items())
             if _SCHEMA_TYPES[kind].startswith("Tensor")
         ]
-        self.count = len(fields)
         arguments = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in fields.items())
         _define(
             f"{name}_backward",
@@ -102,8 +104,12 @@ class Kernel(Generic[Inputs]):
         """The output and the notes. They have a gradient only in a trace."""
         if is_eager(like):
             return self.forward(inputs)
-        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*inputs[: self.count])
+        results: list[Tensor] = getattr(torch.ops.graphattn, self.name)(*self.arguments(inputs))
         return results
+
+    def arguments(self, inputs: Inputs) -> list[Any]:
+        """Those of the operator."""
+        return [getattr(inputs, name) for name in self.fields]
 
     def gradients(
         self, inputs: Any, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
@@ -112,8 +118,8 @@ class Kernel(Generic[Inputs]):
         # With gradients on, a second derivative may follow, which the operator refuses.
         if is_eager(d_out) and not torch.is_grad_enabled():
             return self.backward(inputs, d_out, kept, wanted)
-        operator = getattr(torch.ops.graphattn, f"{self.name}_backward")
-        found = iter(operator(d_out, list(kept), " ".join(wanted), *inputs[: self.count]))
+        backward = getattr(torch.ops.graphattn, f"{self.name}_backward")
+        found = iter(backward(d_out, list(kept), " ".join(wanted), *self.arguments(inputs)))
         return {name: [next(found) for _ in _each(getattr(inputs, name))] for name in wanted}
 
     def _listed_gradients(
@@ -145,7 +151,7 @@ class Kernel(Generic[Inputs]):
         gradients: list[Any] = []
         for name, kind in self.fields.items():
             own = list(_each(found[name])) if name in wanted else None
-            if kind == list[Tensor]:
+            if _SCHEMA_TYPES[kind] == "Tensor[]":
                 gradients.append(own or [None] * len(getattr(inputs, name)))
             else:
                 gradients.append(own[0] if own else None)
@@ -156,7 +162,7 @@ class Recipe:
     """A kernel's inputs without their tensors, which go to `tensors`, each once."""
 
     def __init__(self, kernel: Kernel[Any], inputs: Any, tensors: list[Tensor]) -> None:
-        self.kernel, self.rest = kernel, list(inputs)
+        self.kernel, self.rest = kernel, list(kernel.values_of(inputs))
         self.slots: list[tuple[int, Any]] = []
         """For each field with tensors: its place, and their number or numbers."""
         self.wanted: dict[str, list[int]] = {}
@@ -165,7 +171,7 @@ class Recipe:
         """The call without the tensors that learn, for a second derivative."""
         numbers: dict[int, int] = {}
         for place, name in kernel.with_tensors:
-            if (value := inputs[place]) is None:
+            if (value := self.rest[place]) is None:
                 continue
             own, learns = [], False
             for tensor in _each(value):
@@ -183,7 +189,7 @@ class Recipe:
         fields = self.rest.copy()
         for place, own in self.slots:
             fields[place] = tensors[own] if type(own) is int else [tensors[n] for n in own]
-        return self.kernel.inputs._make(fields)
+        return self.kernel.inputs(*fields)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         if not (self.wanted and torch.is_grad_enabled()):

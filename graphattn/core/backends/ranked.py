@@ -1,13 +1,29 @@
 """How every fused back end reads a call on a Top-k graph."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.fused import DTYPES
+from graphattn.core.backends.inputs import CallInputs
 from graphattn.core.forms.ranked import Ranked
 from graphattn.core.forms.within import Within
+
+
+@dataclass
+class Inputs(CallInputs):
+    ranking_q: Tensor
+    ranking_k: Tensor
+    amount: float
+    is_share: bool
+    global_tokens: int
+    adds_loops: bool
+    symmetrize: str
+    binary: bool
+    calibration: Sequence[Tensor]
 
 
 def refusal(call: Call) -> str | None:
@@ -34,20 +50,23 @@ def features(call: Call) -> list[Tensor]:
     return [x if is_weighted(call) else x.detach() for x in (call.form.q, call.form.k)]
 
 
-def graph_inputs(call: Call) -> dict[str, Any]:
-    """The fields that describe the graph in a Top-k kernel's `Inputs`."""
+def inputs_of(call: Call, q: Tensor, k: Tensor, fields: dict[str, Any]) -> Inputs:
+    """From the `features` to rank by and the `call_fields`, as the kernels take them."""
     form = call.form
     assert isinstance(form, Ranked)
     calibration = None if call.score.kind == "dot" else form.calibration
-    return {
-        "amount": float(form.amount),
-        "is_share": isinstance(form.amount, float),
-        "global_tokens": form.global_tokens,
-        "adds_loops": form.self_loops,
-        "symmetrize": form.symmetrize,
-        "binary": not is_weighted(call),
-        "calibration": [table.float() for table in calibration or ()],
-    }
+    return Inputs(
+        **fields,
+        ranking_q=q,
+        ranking_k=k,
+        amount=float(form.amount),
+        is_share=isinstance(form.amount, float),
+        global_tokens=form.global_tokens,
+        adds_loops=form.self_loops,
+        symmetrize=form.symmetrize,
+        binary=not is_weighted(call),
+        calibration=[table.float() for table in calibration or ()],
+    )
 
 
 def candidate_scores(call: Call) -> Call:

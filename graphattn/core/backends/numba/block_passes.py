@@ -1,15 +1,18 @@
 """The two passes of the block kernels: the results' memory, and a launch for each group."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from graphattn.core.backends.fused import new_rows
+from graphattn.core.backends.inputs import BlockInputs
 from graphattn.core.backends.numba.block_plan import Group, Options, Plan
 from graphattn.core.backends.numba.block_walk import CHUNK
 from graphattn.core.backends.numba.job import feature_rows, vector_rows
-from graphattn.core.backends.numba.operands import Tensors, new_output, summed
+from graphattn.core.backends.numba.operands import Tensors, summed
 from graphattn.core.backends.numba.pool import new_floats
 from graphattn.core.backends.numba.scores.binding import Parameters
 from graphattn.core.backends.numba.simd import WIDTH
@@ -21,59 +24,30 @@ _MOST_SUMS = 2**28
 """Each task sums its own gradient of a score's tensors. To stay below this, fewer tasks run."""
 
 
-class Inputs(NamedTuple):
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-    """None for the scores themselves."""
-    terms: list[Tensor]
-    scale: float
-    softmax: bool
-    self_loops: bool
-    keys: list[Tensor]
-    threshold: int
-    rate: float
-    update_mask: Tensor | None
-    sensor_mask: Tensor | None
-    batch: int
-    heads: int
+@dataclass
+class Inputs(BlockInputs):
+    """The `graph` of a mask is its rows, and that of an edge list its starts and its keys."""
 
-    updates: int
-    sensors: int
-    kind: str
-    """That of the form."""
-    graph: list[Tensor]
-    """A mask's rows; the starts and keys of edges; or the queries and keys of each chosen group."""
-    pattern: str
-    grid: list[int]
-    sensor_grid: list[int]
-    global_tokens: int
-
-    biases: list[Tensor]
+    biases: Sequence[Tensor] = ()
     """A table for each of a pattern's kernels, or a mask's weights or logits as one matrix."""
-    on_edges: Tensor | None
-    key_bias: Tensor | None
-    sinks: Tensor | None
-    score_mod: str
-    captured: list[Tensor]
-    integers: list[int]
-    floats: list[float]
+    on_edges: Tensor | None = None
+    sinks: Tensor | None = None
+    score_mod: str = ""
+    captured: Sequence[Tensor] = ()
+    integers: Sequence[int] = (0,)
+    floats: Sequence[float] = (0.0,)
     """The score's numbers, twice, with 0 for those of the other kind."""
-    with_lse: bool
+    with_lse: bool = False
     """Whether the log-sum-exp follows each row of the output."""
-    with_notes: bool
+    with_notes: bool = False
     plans: Plans | None = None
-
-    @property
-    def layout(self) -> tables.Layout:
-        return self.pattern, tuple(self.grid), tuple(self.sensor_grid), self.global_tokens
 
 
 def new_results(inputs: Inputs) -> list[Tensor]:
     if inputs.v is None:
         assert inputs.q is not None
         return [inputs.q.new_empty(inputs.batch, inputs.heads, tables.edge_count(inputs.layout))]
-    out = new_output(inputs, inputs.updates)
+    out = new_rows(inputs.v, inputs.heads, inputs.updates)
     out = out.new_empty(*out.shape[:3], out.shape[3] + 1) if inputs.with_lse else out
     return [out, *[out.new_empty(shape) for shape in _shapes_of_notes(inputs)]]
 
@@ -141,7 +115,7 @@ class _Pass(Tensors):
     inputs: Inputs
 
     def __init__(self, inputs: Inputs) -> None:
-        super().__init__(inputs, inputs.updates, inputs.sensors)
+        super().__init__(inputs)
         self.plans = (
             _of_pattern(inputs.layout) if inputs.kind == "tiles" else inputs.plans or Plans()
         )

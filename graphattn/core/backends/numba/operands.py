@@ -1,4 +1,4 @@
-"""What every family of kernels takes from any call, and how it hands back the gradients."""
+"""How the kernels of blocks and of Top-k read their inputs, and hand back the gradients."""
 
 import ctypes
 from collections.abc import Collection
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends import fused
-from graphattn.core.backends.call import Additive, Call, Dot
+from graphattn.core.backends.inputs import CallInputs
 from graphattn.core.backends.kernel import FEATURES
 from graphattn.core.backends.numba.attention import (
     ADDITIVE,
@@ -40,39 +40,12 @@ ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
 
-def common_inputs(call: Call) -> dict[str, Any]:
-    """The fields that every family's `Inputs` has."""
-    score, dropout = call.score, call.dropout
-    return {
-        "q": score.q.float() if isinstance(score, Dot) else None,
-        "k": score.k.float() if isinstance(score, Dot) else None,
-        "v": None if call.primitive in ("scores", "degrees") else call.v.float(),
-        "terms": [x.float() for x in score[:2]] if isinstance(score, Additive) else [],
-        "scale": score.scale if isinstance(score, Dot) else 1.0,
-        "softmax": call.primitive == "softmax_sum",
-        "self_loops": call.self_loops,
-        "keys": [] if dropout is None else [dropout.update_keys, dropout.sensor_keys],
-        "threshold": 0 if dropout is None else dropout.threshold,
-        "rate": 0.0 if dropout is None else float(dropout.rate),
-        "update_mask": call.form.update_mask,
-        "sensor_mask": call.form.sensor_mask,
-        "batch": call.v.shape[0],
-        "heads": call.heads,
-    }
-
-
-def new_output(inputs: Any, updates: int) -> Tensor:
-    """An empty tensor laid out as the kernels' sum of values."""
-    shape = inputs.batch, inputs.heads, updates, inputs.v.shape[3]
-    return fused.new_features(inputs.v[:1, :1, :1].expand(shape))
-
-
 class Tensors:
     """The common inputs as the kernels read them. It keeps any copies alive while they do."""
 
-    def __init__(self, inputs: Any, updates: int, sensors: int) -> None:
+    def __init__(self, inputs: CallInputs) -> None:
         self.inputs, self.batch, self.heads = inputs, inputs.batch, inputs.heads
-        self.updates, self.sensors = updates, sensors
+        self.updates, self.sensors = inputs.updates, inputs.sensors
         self.q, self.k, self.v = (
             None if x is None else feature_rows(x) for x in (inputs.q, inputs.k, inputs.v)
         )
@@ -102,7 +75,7 @@ class Tensors:
             return _NO_DROPOUT
         own, theirs = (keys.view(torch.float32) for keys in inputs.keys)
         gain = 1 / (1 - inputs.rate) if inputs.rate < 1 else 0.0
-        return Dropout(inputs.threshold, gain, strided(own), strided(theirs[None, None]))
+        return Dropout(inputs.threshold, gain, strided(own), strided(theirs))
 
     def operands(self, products: Products, out: Tensor | None, dq: Tensor | None) -> Operands:
         inputs, heads = self.inputs, self.heads
@@ -114,7 +87,8 @@ class Tensors:
         )  # fmt: skip
 
     def output(self, out: Tensor) -> Tensor:
-        return _narrowed(out, self.inputs.v.shape[3])
+        assert self.inputs.v is not None
+        return narrowed(out, self.inputs.v.shape[3])
 
     def gradients(self, wanted: Collection[str], **full: Any) -> dict[str, Any]:
         """The `wanted` gradients from the kernel's, which have all samples, heads and lanes."""
@@ -126,7 +100,7 @@ class Tensors:
             if name in wanted:
                 given = getattr(self.inputs, name)
                 gradient = summed(gradient, given)
-                found[name] = _narrowed(gradient, given.shape[3]) if name in FEATURES else gradient
+                found[name] = narrowed(gradient, given.shape[3]) if name in FEATURES else gradient
         return found
 
 
@@ -137,7 +111,7 @@ def summed(gradient: Tensor, given: Tensor) -> Tensor:
     return gradient if gradient.shape[0] == given.shape[0] else gradient.sum(0, keepdim=True)
 
 
-def _narrowed(rows: Tensor, dim: int) -> Tensor:
+def narrowed(rows: Tensor, dim: int) -> Tensor:
     """The first `dim` features, laid out as `new_features`."""
     if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
         return rows

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from graphattn.core.backends import ranked
 from graphattn.core.backends.call import Call
-from graphattn.core.backends.numba import block_paths, edge_paths, topk_paths
+from graphattn.core.backends.numba import block_paths, edge_paths, topk
 from graphattn.core.backends.table import Path
 
 
@@ -16,5 +16,5 @@ def _run_edges(call: Call) -> Tensor:
 PATHS = {
     "blocks": Path(block_paths.run, block_paths.refusal, block_paths.pays_off),
     "edges": Path(_run_edges, block_paths.refusal),
-    "ranked": Path(topk_paths.run, ranked.refusal),
+    "ranked": Path(topk.run, ranked.refusal),
 }

@@ -1,13 +1,18 @@
 """Setting up the kernels of Top-k."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.core.backends import ranked
+from graphattn.core.backends.call import Call
+from graphattn.core.backends.fused import new_rows
+from graphattn.core.backends.inputs import call_fields
+from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import shared_products
 from graphattn.core.backends.numba import topk_kernels as kernels
 from graphattn.core.backends.numba.blocks import LANES_OF_A_BLOCK, POINTERS
@@ -18,42 +23,28 @@ from graphattn.core.backends.numba.job import (
     strided,
     whole_vectors,
 )
-from graphattn.core.backends.numba.launch import Kernel, launch, task_count
+from graphattn.core.backends.numba.launch import Kernel as Pass
+from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.operands import ZERO, Tensors, room
 from graphattn.core.backends.numba.products import products_of
 from graphattn.core.backends.numba.simd import WIDTH
 from graphattn.core.backends.numba.topk_weights import Weighing
+from graphattn.core.backends.ranked import Inputs
 from graphattn.core.forms.picking import picks
 from graphattn.core.forms.ranked import SYMMETRIES
 from graphattn.core.tensors.caching import cached
 
 
-class Inputs(NamedTuple):
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-    """None for the degrees."""
-    terms: list[Tensor]
-    scale: float
-    softmax: bool
-    self_loops: bool
-    keys: list[Tensor]
-    threshold: int
-    rate: float
-    update_mask: Tensor | None
-    sensor_mask: Tensor | None
-    batch: int
-    heads: int
+def run(call: Call) -> Tensor:
+    q, k = (x.float() for x in ranked.features(call))
+    return KERNEL(ranked.inputs_of(call, q, k, call_fields(call)), call)
 
-    ranking_q: Tensor
-    ranking_k: Tensor
-    amount: float
-    is_share: bool
-    global_tokens: int
-    adds_loops: bool
-    symmetrize: str
-    binary: bool
-    calibration: list[Tensor]
+
+def new_results(x: Inputs) -> list[Tensor]:
+    found = x.ranking_q.new_empty(x.batch, x.heads, 4, whole_vectors(x.updates))
+    if x.v is None:
+        return [found.new_empty(x.batch, x.heads, x.updates + x.sensors), found]
+    return [new_rows(x.v, x.heads, x.updates), found]
 
 
 def forward(inputs: Inputs) -> list[Tensor]:
@@ -91,11 +82,14 @@ def backward(
     return gradients
 
 
+KERNEL = Kernel("cpu_topk", Inputs, forward, backward, new_results)
+
+
 class _Tensors(Tensors):
     inputs: Inputs
 
     def __init__(self, inputs: Inputs) -> None:
-        super().__init__(inputs, inputs.ranking_q.shape[2], inputs.ranking_k.shape[2])
+        super().__init__(inputs)
         self.ranking_q, self.ranking_k = map(feature_rows, (inputs.ranking_q, inputs.ranking_k))
         self.lanes, self.tasks = whole_vectors(self.updates), task_count(self.batch * self.heads)
         self.tables = list(map(self._as_strips, inputs.calibration, (0.0, 1.0)))
@@ -117,7 +111,7 @@ class _Tensors(Tensors):
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: Pass,
         found: Tensor,
         out: Tensor,
         out_degrees: Tensor | None,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graphattn.core.backends.call import Additive, Call, Dot, Dropout, Given, Score
 from graphattn.core.backends.triton.launch import INTERPRETED
-from graphattn.core.backends.triton.topk_paths import dtypes, score_of
+from graphattn.core.backends.triton.topk_paths import dtypes
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.chosen import Chosen, hearing_all
@@ -139,7 +139,8 @@ class TopKCase(NamedTuple):
         keys = call.score.q if isinstance(call.score, Dot) else call.v
         dims = [operator.index(x.shape[-1]) for x in (call.form.q, keys, call.v)]
         ranking, summed = dtypes(call)
-        return score_of(call), *dims, ranking != summed
+        score = "degrees" if call.primitive == "degrees" else call.score.kind
+        return score, *dims, ranking != summed
 
     def title(self) -> str:
         return f"Top-k + {_TITLES[self.score]} (head size {self.ranking_dim})"

@@ -7,14 +7,15 @@ weight are each other's gradients. So only a softmax has backward kernels.
 import functools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.backends.fused import new_features
+from graphattn.core.backends.fused import new_features, new_rows
+from graphattn.core.backends.inputs import BlockInputs
 from graphattn.core.backends.triton import blocks as patterns
 from graphattn.core.backends.triton import tile_kernels as kernels
 from graphattn.core.backends.triton import walks
@@ -35,42 +36,15 @@ from graphattn.core.backends.triton.tile_tasks import Lists
 from graphattn.core.forms import tables
 
 
-class Inputs(NamedTuple):
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-    """None for the scores themselves."""
-    terms: list[Tensor]
-    """An additive score's, for the update nodes and the sensors. All of the sensors' tensors have
-    the same number of heads."""
-    sensor_bias: Tensor | None
-    on_pairs: Tensor | None
+@dataclass
+class Inputs(BlockInputs):
+    """The sensors' tensors have equally many heads. An edge list's `graph` is sorted by update."""
+
+    by_sensor: Sequence[Tensor] = ()
+    on_pairs: Tensor | None = None
     """`(batch or 1, heads or 1, …)`: a value for each edge, or the flattened position biases."""
-    numbered: str
+    numbered: str = ""
     """Which of the two, as in `blocks.walk`."""
-    scale: float
-    softmax: bool
-    self_loops: bool
-    keys: list[Tensor]
-    threshold: int
-    rate: float
-    masks: list[Tensor]
-    heads: int
-    updates: int
-    sensors: int
-
-    chosen: list[Tensor]
-    """The tables of chosen tiles; or else the next two are an edge list's; or it is a pattern."""
-    by_update: list[Tensor]
-    by_sensor: list[Tensor]
-    pattern: str
-    grid: list[int]
-    sensor_grid: list[int]
-    global_tokens: int
-
-    @property
-    def layout(self) -> tables.Layout:
-        return self.pattern, tuple(self.grid), tuple(self.sensor_grid), self.global_tokens
 
 
 @dataclass(frozen=True)
@@ -98,9 +72,9 @@ def new_results(x: Inputs) -> list[Tensor]:
     """The output, and for a softmax its notes."""
     if x.v is None:
         assert x.q is not None
-        edges = x.by_update[-1].shape[-1] if x.by_update else tables.edge_count(x.layout)
+        edges = x.graph[-1].shape[-1] if x.graph else tables.edge_count(x.layout)
         return [x.q.new_empty(x.q.shape[0], x.heads, edges)]
-    out = _new_rows(x.v, x.heads, x.updates)
+    out = new_rows(x.v, x.heads, x.updates)
     notes = [out.new_empty((*out.shape[:2], 2 * x.updates), dtype=torch.float32)]
     return [out, *notes] if x.softmax else [out]
 
@@ -121,16 +95,16 @@ def backward(
         return _softmax_backward(x, d_out, kept, "on_pairs" in wanted)
     found = {}
     if x.v is None:
-        x = x._replace(on_pairs=d_out.float())
+        x = replace(x, on_pairs=d_out.float())
     for name, by_sensor, values in (("q", False, x.k), ("k", True, x.q), ("v", True, d_out)):
         if name in wanted:
             given = getattr(x, name)
-            rows = _new_rows(given, x.heads, given.shape[2])
+            rows = new_rows(given, x.heads, given.shape[2])
             sides = (values, None) if by_sensor else (None, values)
             _Pass(x, by_sensor, None, None, *sides).sums(kernels.forward, None, rows)
             found[name] = _of_groups(rows, given)
     if x.on_pairs is not None and "on_pairs" in wanted:
-        d_weights = _Pass(x._replace(on_pairs=None), False, d_out, x.v).edge_scores()
+        d_weights = _Pass(replace(x, on_pairs=None), False, d_out, x.v).edge_scores()
         found["on_pairs"] = _of_planes(d_weights, x.on_pairs)
     return found
 
@@ -143,7 +117,7 @@ def _softmax_backward(
     means = notes.new_empty(*notes.shape[:2], x.updates)
     given: list[Tensor | None] = [term[..., None] for term in x.terms] if x.terms else [x.q, x.k]
     dq, dk, dv = (
-        None if like is None else _new_rows(like, x.heads, like.shape[2]) for like in (*given, x.v)
+        None if like is None else new_rows(like, x.heads, like.shape[2]) for like in (*given, x.v)
     )
     known = Kept(features(out), numbers(notes), numbers(means))
     first, d_pairs = _Pass(x, False, x.q, x.k, d_out, x.v), None
@@ -253,7 +227,7 @@ class _Pass:
     def in_order(self, pairs: Tensor) -> Tensor:
         """From a value for each pair to one for each edge, or to sums for the position biases."""
         x = self.x
-        if x.by_update:
+        if x.kind == "edges":
             return pairs
         if x.numbered == "edge":
             return pairs.index_select(2, patterns.slot_of_edge(x.layout, pairs.device))
@@ -269,7 +243,7 @@ class _Pass:
             return None
         if self.x.numbered == "bias" and self.x.global_tokens:
             values = F.pad(values, (0, 1))
-        if by_sensor or not self.x.by_update:
+        if by_sensor or self.x.kind != "edges":
             values = values.index_select(2, places.flatten())
         return values
 
@@ -284,10 +258,10 @@ class _Pass:
 
 
 def _walk(x: Inputs, by_sensor: bool, device: torch.device) -> Walk:
-    if x.chosen:
-        return walks.of_chosen(x.chosen, by_sensor, x.updates, x.sensors)
-    if x.by_update:
-        return walks.of_edges(x.by_sensor if by_sensor else x.by_update)
+    if x.kind == "chosen":
+        return walks.of_chosen(x.graph, by_sensor, x.updates, x.sensors)
+    if x.kind == "edges":
+        return walks.of_edges(x.by_sensor if by_sensor else x.graph)
     return patterns.walk(x.layout, by_sensor, x.numbered, device)
 
 
@@ -311,8 +285,12 @@ def _plan(walk: Walk, dtype: torch.dtype, dim: int, softmax: bool) -> TilePlan:
 
 def _side(x: Inputs, index: int, own: Tensor | None, values: Tensor | None) -> Side:
     """The update side is 0 and the sensors' is 1."""
-    terms, mask, keys = (both[index] if both else None for both in (x.terms, x.masks, x.keys))
-    terms = x.sensor_bias if index and terms is None else terms
+    terms, keys = (both[index] if both else None for both in (x.terms, x.keys))
+    terms = x.key_bias if index and terms is None else terms
+    mask, other = (x.sensor_mask, x.update_mask) if index else (x.update_mask, x.sensor_mask)
+    if mask is None and other is not None:  # one kernel serves either mask, and both
+        mask = other.new_ones(1, x.sensors if index else x.updates)
+    mask = None if mask is None else mask[:, None]
     heads = next((t.shape[1] for t in (own, values) if t is not None), x.heads)
     vectors = _some(features, own), _some(features, values)
     scalars = _some(numbers, terms), _some(numbers, mask), _some(numbers, keys)
@@ -321,13 +299,6 @@ def _side(x: Inputs, index: int, own: Tensor | None, values: Tensor | None) -> S
 
 def _some(change: Any, thing: Any) -> Any:
     return None if thing is None else change(thing)
-
-
-def _new_rows(like: Tensor, heads: int, nodes: int) -> Tensor:
-    """Laid out as `new_features`."""
-    batch, _, _, dim = like.shape
-    strides = nodes * heads * dim, dim, heads * dim, 1
-    return like.new_empty_strided((batch, heads, nodes, dim), strides)
 
 
 def _of_groups(rows: Tensor, given: Tensor) -> Tensor:

@@ -1,18 +1,20 @@
 """Setting up the kernels of Top-k.
 
 Between the passes a plane (one sample and head) keeps a bit for each pair and five numbers for
-each node. Within a pass, the kernels hand on matrices of pairs, for as many planes as fit.
+each node. Within a pass, the kernels hand on matrices of pairs, for as many planes as fit. Every
+input has the whole batch and all the heads.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.backends.fused import new_features
+from graphattn.core.backends.fused import new_features, new_rows
+from graphattn.core.backends.ranked import Inputs
 from graphattn.core.backends.triton import selection_kernels as selection
 from graphattn.core.backends.triton import topk_kernels as kernels
 from graphattn.core.backends.triton import topk_steps, weight_kernels
@@ -38,34 +40,6 @@ ON_A_GPU = not INTERPRETED
 """Whether to take the small blocks that suit registers. The interpreter pays by the step."""
 
 
-class Inputs(NamedTuple):
-    """Every tensor has the whole batch and all the heads."""
-
-    score: str
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
-    """None for the degrees."""
-    terms: list[Tensor]
-    scale: float
-    self_loops: bool
-    keys: list[Tensor]
-    threshold: int
-    rate: float
-    update_mask: Tensor | None
-    sensor_mask: Tensor | None
-
-    ranking_q: Tensor
-    ranking_k: Tensor
-    amount: float
-    is_share: bool
-    global_tokens: int
-    adds_loops: bool
-    symmetrize: str
-    binary: bool
-    calibration: list[Tensor]
-
-
 @dataclass(frozen=True)
 class TopKPlan(Plan):
     walk: int
@@ -79,7 +53,7 @@ def new_results(inputs: Inputs) -> list[Tensor]:
     if v is None:
         out = like.new_empty((batch, heads, updates + sensors), dtype=torch.float32)
     else:
-        out = new_features(v[:, :, :1].expand(-1, -1, updates, -1))
+        out = new_rows(v, heads, updates)
     return [
         out,
         like.new_empty((batch, heads, blocks(sensors, _SIDE), updates), dtype=torch.int32),
@@ -108,7 +82,7 @@ def backward(
     if not wanted:
         return {}
     *out, chosen, notes = kept  # only a softmax keeps its output
-    p, dot = _Pass(inputs, chosen, notes), inputs.score == "dot"
+    p, dot = _Pass(inputs, chosen, notes), inputs.q is not None
     scored = ("q", "k") if dot else ("ranking_q", "ranking_k")
     of_scores = any(name in wanted for name in scored)
     of_pairs = of_scores or "calibration" in wanted
@@ -293,4 +267,6 @@ def _plan(q: Tensor, v: Tensor, score: str = "") -> TopKPlan:
 
 
 def _sum_plan(inputs: Inputs, v: Tensor) -> TopKPlan:
-    return _plan(v if inputs.q is None else inputs.q, v, inputs.score)
+    if inputs.q is not None:
+        return _plan(inputs.q, v, "dot")
+    return _plan(v, v, "additive" if inputs.terms else "own")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from graphattn.core.backends import ranked
-from graphattn.core.backends.call import Additive, Call, Dot
+from graphattn.core.backends.call import Call, Dot, ungrouped
+from graphattn.core.backends.inputs import call_fields
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.triton import topk
@@ -12,13 +13,9 @@ from graphattn.core.backends.triton.launch import operand_dtype
 from graphattn.core.forms.ranked import Ranked
 from graphattn.core.tensors.heads import with_heads
 
-_PARTS = topk.Inputs, topk.forward, topk.backward, topk.new_results
+_PARTS = ranked.Inputs, topk.forward, topk.backward, topk.new_results
 SOFTMAX = Kernel("triton_topk", *_PARTS, keeps_output=True)
 LINEAR = Kernel("triton_linear_topk", *_PARTS)
-
-
-def score_of(call: Call) -> str:
-    return "degrees" if call.primitive == "degrees" else call.score.kind
 
 
 def dtypes(call: Call) -> tuple[torch.dtype, torch.dtype]:
@@ -31,36 +28,18 @@ def dtypes(call: Call) -> tuple[torch.dtype, torch.dtype]:
 
 
 def _run(call: Call) -> Tensor:
-    form, score, dropout, batch = call.form, call.score, call.dropout, call.v.shape[0]
-    ranking_dtype, dtype = dtypes(call)
-
-    def whole(x: Tensor, dtype: torch.dtype) -> Tensor:
-        return for_all(with_heads(x.to(operand_dtype(dtype)), call.heads))
+    call, batch = ungrouped(call), call.v.shape[0]
+    ranking_dtype, dtype = (operand_dtype(own) for own in dtypes(call))
 
     def for_all(x: Tensor) -> Tensor:
         return x if x.shape[0] == batch else x.expand(batch, *x.shape[1:])
 
-    dot = score if isinstance(score, Dot) else None
-    terms = [score.update, score.sensor] if isinstance(score, Additive) else []
-    q, k = (whole(x, ranking_dtype) for x in ranked.features(call))
-    inputs = topk.Inputs(
-        score=score_of(call),
-        q=None if dot is None else whole(dot.q, dtype),
-        k=None if dot is None else whole(dot.k, dtype),
-        v=None if call.primitive == "degrees" else whole(call.v, dtype),
-        terms=[whole(term, torch.float32) for term in terms],
-        scale=1.0 if dot is None else float(dot.scale),
-        self_loops=call.self_loops,
-        keys=[] if dropout is None else [dropout.update_keys, dropout.sensor_keys],
-        threshold=0 if dropout is None else dropout.threshold,
-        rate=0.0 if dropout is None else float(dropout.rate),
-        update_mask=None if form.update_mask is None else for_all(form.update_mask),
-        sensor_mask=None if form.sensor_mask is None else for_all(form.sensor_mask),
-        ranking_q=q,
-        ranking_k=k,
-        **ranked.graph_inputs(call),
-    )
-    return (SOFTMAX if call.primitive == "softmax_sum" else LINEAR)(inputs, call)
+    q, k = (for_all(with_heads(x.to(ranking_dtype), call.heads)) for x in ranked.features(call))
+    fields = call_fields(call, lambda x: x.to(dtype))
+    for name in ("update_mask", "sensor_mask"):
+        fields[name] = None if fields[name] is None else for_all(fields[name])
+    kernel = SOFTMAX if call.primitive == "softmax_sum" else LINEAR
+    return kernel(ranked.inputs_of(call, q, k, fields), call)
 
 
 PATHS: Table = {"ranked": Path(_run, ranked.refusal)}
