@@ -110,7 +110,7 @@ def test_under_auto_a_binary_graph_has_degrees_with_no_gradient(device):
     q, k = ranked_apart(1, 1, 6, 16, device=device)
     call = call_of(ga.TopK(2, weights="binary")(q, k), q[..., :0].detach(), Given())
     call = call._replace(primitive="degrees")
-    assert torch.autograd.grad(PATHS["ranked"].run(call).sum(), q, allow_unused=True) == (None,)
+    assert not PATHS["ranked"].run(call).requires_grad
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def _run(call: Call) -> Tensor:
         plain_coefficients(call) if call.primitive == "weighted_sum" else _attention(call, graph)
     )
     alpha = _by_edge(call, dropped(call, alpha)).contiguous()
-    out = import_dgl().ops.u_mul_e_sum(graph, _by_node(call.v), alpha)
+    out: Tensor = import_dgl().ops.u_mul_e_sum(graph, _by_node(call.v), alpha)
     return rearrange(out, "n (b h) d -> b h n d", b=batch)
 
 

@@ -1,17 +1,14 @@
-"""Tiles a sample: index tables whose sensors are chosen anew for each sample and head."""
+"""What k-NN and routed graphs run as: tiles whose sensors differ by sample and head."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from graphattn.core.forms.base import Form, Matrices
+from graphattn.core.forms.base import Matrices
 from graphattn.core.forms.grouped import Grouped
-from graphattn.core.forms.masks import looped
 from graphattn.core.forms.tables import Group
-from graphattn.core.tensors.heads import one_head
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -33,16 +30,6 @@ class Chosen(Grouped):
 
     def slot_of_node(self, device: torch.device) -> Tensor:
         return self.slots.to(device)
-
-    def batch_tensors(self) -> dict[str, Tensor]:
-        return super().batch_tensors() | {"the graph": self.tables[0].sensor}
-
-    def of_head(self, head: int, heads: int) -> Form:
-        tables = tuple(g._replace(sensor=one_head(g.sensor, head, heads)) for g in self.tables)
-        return dataclasses.replace(self, tables=tables)
-
-    def with_self_loops(self) -> Form:
-        return looped(self)
 
     def matrices(self, device: torch.device) -> Matrices:
         self.check_dense()

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from graphattn.core.forms.base import Grid
 from graphattn.core.tensors.caching import cached, planned
-from graphattn.core.tensors.private import constant
 from graphattn.patterns import Pattern, offsets, tiling
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_grid, check_limit
 from graphattn.patterns.shape import Ints
@@ -58,38 +57,45 @@ def tiles(layout: Layout) -> tuple[tiling.Tiles, ...]:
     return (tiling.Tiles(update, sensor, still, np.zeros(1, np.int64)),)
 
 
-@constant
+@cached
 def kernel_shapes(layout: Layout) -> tuple[tuple[int, int, int], ...]:
     """The fields of a `GroupShape` for each kernel. Refuses a grid that the pattern cannot fit."""
     return tuple((len(t.slides), t.update.shape[1], t.sensor.shape[1]) for t in tiles(layout))
 
 
-@constant
+@cached
 def causal_axes(pattern: str) -> tuple[int, ...]:
-    return _causal_axes(pattern)
+    return tiling.causal_axes(decode(pattern)) if pattern else ()
 
 
-@constant
+@cached
 def is_uniform(pattern: str) -> bool:
     """Whether padding leaves its edges among the real cells as they are without it."""
     return not pattern or tiling.is_uniform(decode(pattern))
 
 
-@constant
+@cached
 def longest_row(layout: Layout) -> int:
     """No tile has more sensors."""
     return _sensors(layout) if layout[3] else max(own.sensor.shape[1] for own in tiles(layout))
 
 
-@constant
+@cached
 def edge_count(layout: Layout) -> int:
-    return _edge_count(layout)
+    tables = _node_tables(layout)
+    return sum(int((update >= 0).sum(1) @ (sensor >= 0).sum(1)) for update, sensor, _ in tables)
 
 
-@constant
+@cached
 def hears_itself(layout: Layout) -> bool:
     """Whether every node does."""
-    return _hears_itself(layout)
+    nodes = math.prod(layout[1])
+    for own in tiles(layout):
+        tile = np.arange(len(own.update))[:, None] * nodes
+        heard = (tile + own.sensor)[own.sensor >= 0]
+        if not np.isin((tile + own.update)[own.update >= 0], heard).all():
+            return False
+    return True
 
 
 @planned
@@ -150,28 +156,6 @@ def offset_index(layout: Layout, device: torch.device) -> tuple[Tensor, ...]:
     )
 
 
-@cached
-def _causal_axes(pattern: str) -> tuple[int, ...]:
-    return tiling.causal_axes(decode(pattern)) if pattern else ()
-
-
-@cached
-def _edge_count(layout: Layout) -> int:
-    tables = _node_tables(layout)
-    return sum(int((update >= 0).sum(1) @ (sensor >= 0).sum(1)) for update, sensor, _ in tables)
-
-
-@cached
-def _hears_itself(layout: Layout) -> bool:
-    nodes = math.prod(layout[1])
-    for own in tiles(layout):
-        tile = np.arange(len(own.update))[:, None] * nodes
-        heard = (tile + own.sensor)[own.sensor >= 0]
-        if not np.isin((tile + own.update)[own.update >= 0], heard).all():
-            return False
-    return True
-
-
 def _edge_table(layout: Layout) -> Ints:
     columns, bias_start, slot_start = [], 0, 0
     for update, sensor, variant in _node_tables(layout):
@@ -201,7 +185,7 @@ def _node_tables(layout: Layout) -> list[tuple[Ints, Ints, Ints]]:
     for t in tiles(layout):
         update, sensor = (np.where(c < 0, c, c + count) for c in (t.update, t.sensor))
         tables.append((update, np.hstack([leaders.repeat(len(sensor), 0), sensor]), t.variant))
-    if _causal_axes(layout[0]):  # they are sinks, each of which hears those up to itself
+    if causal_axes(layout[0]):  # they are sinks, each of which hears those up to itself
         earlier = np.where(leaders <= leaders.T, leaders, tiling.ABSENT)
         return [*tables, (leaders.T.copy(), earlier, np.zeros(count, np.int64))]
     everyone = np.arange(_sensors(layout))[None]

@@ -37,14 +37,22 @@ def empty_cache() -> None:
 
 
 def cached(function: Callable[P, Plan]) -> Callable[P, Plan]:
-    """A bounded cache that `empty_cache` empties."""
-    wrapped = functools.lru_cache(CACHE_SIZE)(function)
-    EMPTIERS.append(wrapped.cache_clear)
-    return cast(Callable[P, Plan], wrapped)
+    """Cache a function of hashable, positional arguments, until `empty_cache`.
+
+    To `torch.compile`, its result is a constant.
+    """
+    kept = functools.lru_cache(CACHE_SIZE)(function)
+    EMPTIERS.append(kept.cache_clear)
+
+    @constant
+    def plan(*args: Any) -> Plan:
+        return kept(*args)
+
+    return cast(Callable[P, Plan], plan)
 
 
 def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
-    """Cache a function of hashable, positional arguments that returns tensors."""
+    """`cached`, for a function that returns tensors."""
     build: Callable[..., Plan] = function
     kept = cached(lambda *args: aside(build, *args))
 
@@ -54,7 +62,6 @@ def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
             return build(*args)
         return outlive_capture(kept(*args))
 
-    plan.__doc__ = function.__doc__
     return cast(Callable[P, Plan], plan)
 
 
