@@ -67,7 +67,7 @@ def test_one_sample_of_a_per_sample_graph():
         ([[-1], [0]], None, "got -1"),
         ([[0.0], [1.0]], None, "integers, got torch.float32"),
         ([[0, 1], [1, 2], [2, 3]], None, r"\(2, edges\), got \(3, 2\)"),
-        ([[0], [1]], [-1.0], "not negative, got -1"),
+        ([[0], [1]], [-1.0], "not negative .*got -1"),
         ([[0], [1]], [1.0, 2.0], r"got \(2,\)"),
     ],
 )
