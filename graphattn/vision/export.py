@@ -83,15 +83,14 @@ def _destination(run: Path, output: str | Path | None) -> Path:
 
 
 def _fix_budgets(classifier: ImageClassifier, examples: Sequence[str | Path]) -> None:
-    """Give each head that checks itself the largest budget that it picks on the examples."""
+    """Give each layer that checks itself the largest budget that it picks on the examples."""
     view = classifier.preprocessing
     batches = [view.read(path) for path in examples] or _probes(view).values()
     with torch.no_grad(), recorded_budgets(_builders(classifier.model)) as chosen:
         for images in batches:
             classifier.model(images)
     for builder, budgets in chosen.items():
-        most = budgets.amax(0).tolist()
-        builder.exact, builder.tolerance = tuple(most) if most[1:] else most[0], None
+        builder.exact, builder.tolerance = int(budgets.max()), None
 
 
 def _builders(model: nn.Module) -> list[nn.Module]:

@@ -196,20 +196,19 @@ def test_a_call_that_would_gain_nothing_is_dense(nodes, dtype, device, dense):
 
 
 @pytest.mark.parametrize(
-    ("exact", "side", "counts"),
-    [("sqrt", 32, [1024]), ("sqrt", 40, [517]), (0.25, 20, [100]), ([10, 400], 20, [10, 400])],
+    ("exact", "side", "count"),
+    [("sqrt", 32, 1024), ("sqrt", 40, 517), (0.25, 20, 100)],
 )
-def test_a_fixed_budget_is_what_a_node_hears_key_by_key(exact, side, counts):
-    q, k, _ = features((side, side), 0, 1, len(counts))
-    heard = ga.Routed(exact)(q, k, (side, side)).to_dense().sum(-1).amax(-1)
-    assert heard.flatten().tolist() == counts
+def test_a_fixed_budget_is_what_a_node_hears_key_by_key(exact, side, count):
+    q, k, _ = features((side, side), 0, 1, 1)
+    heard = ga.Routed(exact)(q, k, (side, side)).to_dense().sum(-1)
+    assert heard.max() == count
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"exact": 1.5}, r"exact must be a count.*got 1\.5"),
-        ({"exact": [8, 8]}, "2 budgets for 3 heads"),
         ({"tolerance": 0}, "above 0 and at most 1, got 0"),
         ({"tolerance": math.nan}, "got nan"),
         ({"exact": 8, "tolerance": 0.1}, "not both"),

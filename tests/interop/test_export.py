@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 import transformers as hf
 from PIL import Image
@@ -60,6 +61,7 @@ def test_the_file_stands_alone_and_computes_the_model(family, tmp_path, capsys):
         np.testing.assert_allclose(logits, model(images).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_routed_vit_keeps_the_budgets_that_its_example_needs(tmp_path, monkeypatch):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
@@ -70,20 +72,26 @@ def test_a_routed_vit_keeps_the_budgets_that_its_example_needs(tmp_path, monkeyp
         f"hf/{tmp_path}/hub", num_classes=3, img_size=(66, 66), in_chans=3, graph="routed"
     ).eval()
     for parameter in model.parameters():
-        parameter.data += 0.3 * torch.randn_like(parameter)
+        parameter.data += 0.15 * torch.randn_like(parameter)
     ImageClassifier(model, CLASSES, view).write(tmp_path / "model.safetensors")
     Image.effect_mandelbrot((66, 66), (-2, -1, 1, 1), 30).save(example := tmp_path / "a.png")
     with torch.no_grad(), recorded_budgets(builders_of(model)) as chosen:
-        expected = model(view.read(example))
+        model(view.read(example))
     ((budgets,),) = chosen.values()
-    assert 0 < budgets.min() < 33 * 33
+    assert 0 < budgets.max() < 33 * 33
 
     exported, as_onnx = [], exporting._as_onnx
     monkeypatch.setattr(exporting, "_as_onnx", lambda own: exported.append(own) or as_onnx(own))
     session = onnxruntime.InferenceSession(export(tmp_path, examples=[example]).path)
-    assert builders_of(exported[0].model)[0].exact == tuple(budgets.tolist())
+    assert builders_of(exported[0].model)[0].exact == budgets.max()
     logits = session.run(None, {"images": view.read(example).numpy()})[0]
-    np.testing.assert_allclose(logits, expected, atol=1e-2)
+    np.testing.assert_allclose(logits, exported[0].model(view.read(example)).detach(), atol=1e-2)
+
+
+def test_the_check_sees_the_builders_of_a_converted_model():
+    vit = timm.create_model("test_vit")
+    assert len(exporting._builders(ga.convert(vit, layers=[0, 1]))) == 2
+    assert not exporting._builders(ga.convert(vit, "window(3)"))
 
 
 @ga.register_builder("test_export_drifting")

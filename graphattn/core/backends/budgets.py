@@ -1,5 +1,6 @@
 """The check of a routed call: how many groups each sample and head must hear key by key."""
 
+import dataclasses
 import math
 
 import torch
@@ -7,19 +8,21 @@ from torch import Tensor
 
 from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.routed import GOLDEN, TURN, grouped_rows
-from graphattn.core.forms.grouped import present
 from graphattn.core.forms.routed import Routes, tiles_of
-from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.precision import no_autocast, widened
 from graphattn.core.tensors.tracing import is_eager, pinned
 
 QUERIES = 64
 """How many are checked."""
+LEAST_KEYS = 64
+"""Smaller budgets save next to nothing, as the means cost more."""
 STEP = 2**0.5
 """From one budget that is tried to the next."""
 WORTHWHILE = 0.7
 """The share of the keys, means included, from which dense attention is as fast. In half precision
 that can be twice as fast, so the share is halved."""
+_LOWEST_POWER = -60
+"""A smaller weight would lead to subnormal products, which are slow."""
 
 
 def checked(call: Call) -> Call:
@@ -29,8 +32,10 @@ def checked(call: Call) -> Call:
         return call
     if call.key != ("routed", "softmax_sum", "dot") or call.v.shape[0] == 0:
         return call
+    assert isinstance(call.score, Dot)
+    tolerance, form = form.tolerance, dataclasses.replace(form, rows=grouped_rows(call, form))
     with torch.no_grad(), no_autocast(call.v.device):
-        picks = _smallest_budgets(call, form, form.tolerance)
+        picks = _smallest_budgets(call.score.q.detach(), call.score.scale, form, tolerance)
     groups, size = pinned(form.members.shape[2:])
     if not is_eager(call.v) or picks.is_meta:  # the budgets cannot be read, so any must fit
         return call._replace(form=form.by_head([groups] * call.heads, picks, [0] * call.heads))
@@ -38,22 +43,24 @@ def checked(call: Call) -> Call:
     return call._replace(form=form.by_head(picks.amax(0).tolist(), picks, picks.amin(0).tolist()))
 
 
-def _smallest_budgets(call: Call, form: Routes, tolerance: float) -> Tensor:
+def _smallest_budgets(q: Tensor, scale: float, form: Routes, tolerance: float) -> Tensor:
     """`(batch, heads)` numbers of groups: all where no worthwhile budget is close enough."""
-    assert isinstance(call.score, Dot)
-    (groups, size), device = pinned(form.members.shape[2:]), call.v.device
-    tried = torch.tensor(_worthwhile(groups, size, call.v.dtype), device=device)
-    nodes = _spread_queries(form, device).expand(call.v.shape[0], -1)
+    assert form.rows is not None
+    (groups, size), device = pinned(form.members.shape[2:]), q.device
+    tried = torch.tensor(_worthwhile(groups, size, q.dtype), device=device)
+    nodes = _spread_queries(form, device).expand(q.shape[0], -1)
     tiles, slots = tiles_of(pinned(form.grid), pinned([form.global_tokens])[0], device)
-    sample = torch.arange(nodes.shape[0], device=device)[:, None]
-    tile = slots[nodes] // tiles.shape[1]
+    sample, tile = torch.arange(q.shape[0], device=device)[:, None], slots[nodes] // tiles.shape[1]
+    queries = widened(q[sample, :, nodes]) * scale
+    ranks = _ranks(form.ranking.expand(*q.shape[:2], -1, -1)[sample, :, tile])
+    as_mean = (ranks[..., None, :] >= tried[:, None]).to(queries.dtype)
+    counts = form.counts().to(queries.dtype).expand(*q.shape[:2], -1)
     errors, powers = [], []
-    for head in range(call.heads):
-        own = form.of_head(head, call.heads)
-        q, k, v = (one_head(x.detach(), head, call.heads) for x in (*call.score[:2], call.v))
-        ranking = own.ranking[:, 0].expand(nodes.shape[0], -1, -1)[sample, tile]
-        queries = widened(q[sample, 0, nodes]) * call.score.scale
-        exact, routed = _outputs(own, queries, k, v, _ranks(ranking)[:, :, None] >= tried[:, None])
+    for head in range(q.shape[1]):  # one at a time stays in the cache
+        keys, values = (widened(x.detach()[:, head]) for x in form.rows)
+        exact, routed = _outputs(
+            queries[:, :, head], keys, values, counts[:, head], as_mean[:, :, head], size
+        )
         errors.append((routed - exact[:, :, None]).square().sum((1, 3)))
         powers.append(exact.square().sum((1, 2)))
     allowed = tolerance**2 * torch.stack(powers, 1).mean(1)
@@ -65,7 +72,8 @@ def _worthwhile(groups: int, size: int, dtype: torch.dtype) -> list[int]:
     """The budgets to try, in groups."""
     keys = WORTHWHILE * groups * size / (2 if dtype.itemsize == 2 else 1)
     most = max((keys - groups) / size, 1)
-    return sorted({round(most / STEP**step) for step in range(int(math.log(most, STEP)) + 1)})
+    steps = int(math.log(max(most * size / LEAST_KEYS, 1), STEP))
+    return sorted({max(round(most / STEP**step), 1) for step in range(steps + 1)})
 
 
 def _spread_queries(form: Routes, device: torch.device) -> Tensor:
@@ -91,27 +99,32 @@ def _ranks(ranking: Tensor) -> Tensor:
 
 
 def _outputs(
-    form: Routes, queries: Tensor, k: Tensor, v: Tensor, as_mean: Tensor
+    queries: Tensor, keys: Tensor, values: Tensor, counts: Tensor, as_mean: Tensor, size: int
 ) -> tuple[Tensor, Tensor]:
     """One head's exact output `(batch, queries, dim)`, and the routed one for every budget.
 
-    `as_mean` is `(batch, queries, budgets, groups)`. A routed softmax is the exact one, less what
-    each group that is heard as its mean loses from the numerator and the denominator.
+    A routed softmax is the exact one, less what its numerator and its denominator lose by each
+    group that is heard as its mean.
+
+    Args:
+        queries: `(batch, queries, dim)`, scaled.
+        keys: `(batch, rows, dim)`: the global tokens, the groups' members, and their means.
+        values: Likewise.
+        counts: `(batch, rows)`: how many real keys each row stands for.
+        as_mean: `(batch, queries, budgets, groups)`.
+        size: That of a group.
     """
-    (groups, size), leaders = pinned(form.members.shape[2:]), form.global_tokens
-    seats, sizes, end = form.seats(), form.group_sizes(), leaders + groups * size
-    keys, values = (widened(grouped_rows(form, x, seats, sizes))[:, 0] for x in (k, v))
-    counts = torch.cat([present(seats[:, :, None], form.sensor_mask)[:, 0, 0], sizes[:, 0]], 1)
-    scores = torch.baddbmm(counts.to(keys.dtype).log()[..., None], keys, queries.mT)
-    weights = (scores - scores[:, :end].amax(1, keepdim=True)).clamp(min=-60).exp()
+    groups = as_mean.shape[3]
+    members = slice(-groups * (size + 1), -groups)
+    scores = (keys @ queries.mT).add_(counts.clamp(max=1).log()[..., None])
+    weights = scores.sub_(scores.amax(1, keepdim=True)).clamp_(min=_LOWEST_POWER).exp_()
+    numerator = weights[:, :-groups].mT @ values[:, :-groups]
+    denominator = weights[:, :-groups].sum(1)[..., None]
 
-    grouped = torch.unflatten(weights[:, leaders:end], 1, (groups, size))
-    sums = grouped.mT @ torch.unflatten(values[:, leaders:end], 1, (groups, size))
-    numerator = sums.sum(1) + weights[:, :leaders].mT @ values[:, :leaders]
-    denominator = weights[:, :end].sum(1)[..., None]
-
-    of_means, as_mean = weights[:, end:], as_mean.to(keys.dtype)
-    lost = torch.addcmul(sums, of_means[..., None], values[:, end:, None], value=-1)
-    lost_weight = (grouped.sum(2) - of_means).mT[..., None]
+    real = torch.unflatten(counts[:, members], 1, (groups, size))[..., None]
+    excess = torch.unflatten(weights[:, members], 1, (groups, size))
+    excess = excess.addcmul_(real, weights[:, -groups:, None], value=-1)
+    lost = excess.mT @ torch.unflatten(values[:, members], 1, (groups, size))
     routed = numerator[:, :, None] - as_mean @ lost.transpose(1, 2)
-    return numerator / denominator, routed / (denominator[..., None] - as_mean @ lost_weight)
+    remaining = denominator[..., None] - as_mean @ excess.sum(2).mT[..., None]
+    return numerator / denominator, routed / remaining

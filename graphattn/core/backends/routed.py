@@ -53,13 +53,11 @@ def as_tiles(call: Call) -> Call:
     assert isinstance(form, Routes)
     if call.score.kind != "dot":
         return call._replace(form=form.picked_edges())
-    call, dropout = ungrouped(call), call.dropout
     assert isinstance(call.score, Dot)
-    seats, sizes = form.seats(), form.group_sizes()
-    k, v = (grouped_rows(form, x, seats, sizes) for x in (call.score.k, call.v))
+    (k, v), dropout = form.rows or grouped_rows(call, form), call.dropout
     if dropout is not None:
         dropout = dropout._replace(sensor_keys=seat_keys(form, dropout))
-    tiles = form.by_group(seats, sizes.to(wide(v.dtype)))
+    tiles = form.by_group(wide(v.dtype))
     return call._replace(form=tiles, score=call.score._replace(k=k), v=v, dropout=dropout)
 
 
@@ -77,8 +75,14 @@ def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
     return torch.cat([keys, keys[:spare], keys[:groups] * _SCRAMBLE])
 
 
-def grouped_rows(form: Routes, x: Tensor, seats: Tensor, sizes: Tensor) -> Tensor:
-    """The rows of `x` group by group, which a kernel reads faster, and then the groups' means."""
+def grouped_rows(call: Call, form: Routes) -> tuple[Tensor, Tensor]:
+    """The keys and the values group by group, which a kernel reads faster, and then their means."""
+    call, seats, sizes = ungrouped(call), form.seats(), form.group_sizes()
+    assert isinstance(call.score, Dot)
+    return _grouped(call.score.k, form, seats, sizes), _grouped(call.v, form, seats, sizes)
+
+
+def _grouped(x: Tensor, form: Routes, seats: Tensor, sizes: Tensor) -> Tensor:
     (batch, heads, sensors, dim), (groups, size) = x.shape, form.members.shape[2:]
     # One copy, from the layout that a layer's features have in memory.
     seats = F.pad(seats, (0, groups)).clamp(min=0)

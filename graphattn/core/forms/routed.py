@@ -42,6 +42,8 @@ class Routes(Form):
     fewest_picks: int = 0
     tolerance: float | None = None
     """If there is one, each call of attention chooses its own picks."""
+    rows: tuple[Tensor, Tensor] | None = None
+    """In a call that has been checked, its keys and values in the order of `counts`."""
     budgets: list[Tensor]
     """What those calls chose, where that could be read: `(batch, heads)` numbers of keys."""
 
@@ -54,21 +56,22 @@ class Routes(Form):
 
     def of_head(self, head: int, heads: int) -> Self:
         members, ranking = (one_head(x, head, heads) for x in (self.members, self.ranking))
-        return dataclasses.replace(self, members=members, ranking=ranking)
+        rows = self.rows and (
+            one_head(self.rows[0], head, heads),
+            one_head(self.rows[1], head, heads),
+        )
+        return dataclasses.replace(self, members=members, ranking=ranking, rows=rows)
 
     def by_head(
-        self,
-        picks: Sequence[int],
-        sample_picks: Tensor | None = None,
-        fewest_picks: Sequence[int] | None = None,
+        self, picks: Sequence[int], sample_picks: Tensor, fewest_picks: Sequence[int]
     ) -> PerHead:
         """With those fields for each head. A head that picks every group is full attention."""
         forms: list[Form] = []
-        for head, (fewest, most) in enumerate(zip(fewest_picks or picks, picks, strict=True)):
+        for head, (fewest, most) in enumerate(zip(fewest_picks, picks, strict=True)):
             own = dataclasses.replace(self.of_head(head, len(picks)), picks=most, tolerance=None)
             if fewest >= self.members.shape[2]:
                 forms.append(lay_out("", self.grid, self.sensor_grid, self.global_tokens))
-            elif sample_picks is not None and fewest < most:
+            elif fewest < most:
                 each = sample_picks[:, head : head + 1]
                 forms.append(dataclasses.replace(own, sample_picks=each, fewest_picks=fewest))
             else:
@@ -92,8 +95,8 @@ class Routes(Form):
             exact = torch.where(self._picked()[..., : self.picks, None], exact, -1)
         return self._tiles([exact.flatten(3)], self.sides())
 
-    def by_group(self, seats: Tensor, group_sizes: Tensor) -> Chosen:
-        """All that `dot` hears, with the sensors in the order of `seats` and then the means."""
+    def by_group(self, dtype: torch.dtype) -> Chosen:
+        """All that `dot` hears, with the sensors in the order of `counts`."""
         (groups, size), leaders = pinned(self.members.shape[2:]), self.global_tokens
         first = leaders + size * self.ranking[..., : self.picks, None]
         exact = first + torch.arange(size, device=self.home)
@@ -104,10 +107,14 @@ class Routes(Form):
             picked = self._picked()
             exact = torch.where(picked[..., : self.picks, None], exact, -1)
             means = torch.where(picked, -1, means)[..., self.fewest_picks :]
-        seated = present(seats[:, :, None], self.sensor_mask)[:, :, 0]
-        counts = torch.cat([seated, group_sizes], dim=2)
         sides = self.sides() | {"sensors": leaders + groups * (size + 1), "sensor_mask": None}
-        return self._tiles([exact.flatten(3), means], sides | {"sensor_bias": counts.log()})
+        bias = self.counts().to(dtype).log()
+        return self._tiles([exact.flatten(3), means], sides | {"sensor_bias": bias})
+
+    def counts(self) -> Tensor:
+        """`(batch, heads, rows)`: how many real sensors each seat stands for, and each mean."""
+        seated = present(self.seats()[:, :, None], self.sensor_mask)[:, :, 0]
+        return torch.cat([seated, self.group_sizes()], dim=2)
 
     def seats(self) -> Tensor:
         """`(batch, heads, seats)`: the global tokens, and then `members`."""

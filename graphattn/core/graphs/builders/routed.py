@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from graphattn.core.backends import dispatch
 from graphattn.core.backends.routed import Question
 from graphattn.core.forms.picking import check_amount, picks
-from graphattn.core.forms.routed import Routes, tiles_of
+from graphattn.core.forms.routed import TILE_CELLS, Routes, tiles_of
 from graphattn.core.forms.tiles import lay_out
 from graphattn.core.graphs.builders.arguments import check_scores
 from graphattn.core.graphs.graph import Graph, form_of
@@ -29,6 +29,11 @@ LEAST_EXACT = 512
 EXACT_PER_SIDE = 7
 SIDES_PER_GROUP = 3.7
 """A *side* is the square root of the sensors. The means then cost about as much as the picks."""
+SHARPENING = 2
+_VOTERS = [cell for cell in range(TILE_CELLS) if cell % 2 == cell // 8 % 2]
+"""Under the check, a tile's groups are ranked by half of its queries, in a chequer, with sharper
+scores. That takes half the time and needs smaller budgets. Stored models with a fixed budget
+trained on the plain vote, and keep it."""
 
 
 class Routed(nn.Module):
@@ -47,8 +52,8 @@ class Routed(nn.Module):
 
     Args:
         exact: A fixed budget in place of the check: how many keys each node hears one by one,
-            rounded up to whole groups. It is a count (int), a share of the grid (float), a count
-            for each head, or `"sqrt"`: 7·√nodes and at least 512, and all up to 1,024 nodes.
+            rounded up to whole groups. It is a count (int), a share of the grid (float), or
+            `"sqrt"`: 7·√nodes and at least 512, and all up to 1,024 nodes.
         tolerance: The root mean square error of a head's output, as a share of the root mean square
             of all heads' exact outputs. By default 0.07.
 
@@ -63,16 +68,14 @@ class Routed(nn.Module):
     lays = None
 
     def __init__(
-        self,
-        exact: int | float | str | Sequence[int] | None = None,
-        *,
-        tolerance: float | None = None,
+        self, exact: int | float | str | None = None, *, tolerance: float | None = None
     ) -> None:
         super().__init__()
         if exact is not None and tolerance is not None:
             raise InputError("give a fixed budget (exact) or a tolerance, not both")
-        self.exact = _checked_budget(exact)
+        self.exact = exact if exact in (None, "sqrt") else check_amount(exact, "exact")
         self.tolerance = _checked_tolerance(tolerance) if exact is None else None
+        self.quick_vote = exact is None
 
     def is_dense(self, nodes: int, like: Tensor) -> bool:
         """Whether so few `nodes` are not worth checking, in the dtype and device of `like`."""
@@ -94,11 +97,11 @@ class Routed(nn.Module):
         sides = check_scores(q, k, grid, sensor_grid)
         leaders = sides["global_tokens"]
         cells = sides["sensors"] - leaders
-        counts = self._counts(cells, q.shape[1])
-        size = min(max(round(math.sqrt(cells) / SIDES_PER_GROUP), 2), *counts)
-        picked = [-(-count // size) for count in counts]
+        count = self._count(cells)
+        size = min(max(round(math.sqrt(cells) / SIDES_PER_GROUP), 2), count)
+        picked = -(-count // size)
         nodes = min(cells, sides["updates"] - leaders)
-        if min(picked) * size >= cells or self.is_dense(nodes, q):
+        if picked * size >= cells or self.is_dense(nodes, q):
             return Graph(lay_out("", sides["grid"], sides["sensor_grid"], leaders))
         sensor_mask = mask if sensor_mask is None and not sides["apart"] else sensor_mask
         for own, x in ((mask, q), (sensor_mask, k)):
@@ -108,28 +111,19 @@ class Routed(nn.Module):
                 check_planes({"the padding mask": own[:, None]}, q, q.shape[1])
         q, k = widened(q.detach()), widened(with_heads(k.detach(), q.shape[1]))
         tiles, _ = tiles_of(sides["grid"], leaders, q.device)
+        if self.quick_vote:
+            q, tiles = q * SHARPENING, tiles[:, _VOTERS]
         members, ranking = dispatch.route(Question(q, k, mask, sensor_mask, tiles, leaders, size))
-        routes = Routes(
-            **sides,
-            members=members,
-            ranking=ranking,
-            picks=picked[0],
-            tolerance=self.tolerance,
-            budgets=[],
-        )
-        return Graph(routes.by_head(picked) if isinstance(self.exact, tuple) else routes)
+        choice = {"members": members, "ranking": ranking, "picks": picked}
+        return Graph(Routes(**sides | choice, tolerance=self.tolerance, budgets=[]))
 
-    def _counts(self, cells: int, heads: int) -> list[int]:
-        """How many of `cells` keys are heard one by one before any check: by all heads, or each."""
-        if isinstance(self.exact, tuple):
-            if len(self.exact) != heads:
-                raise InputError(f"exact lists {len(self.exact)} budgets for {heads} heads")
-            return [picks(own, cells) for own in self.exact]
+    def _count(self, cells: int) -> int:
+        """How many of `cells` keys are heard one by one, before any check."""
         if isinstance(self.exact, int | float):
-            return [picks(self.exact, cells)]
+            return picks(self.exact, cells)
         if cells <= MOST_UNROUTED:
-            return [cells]
-        return [max(LEAST_EXACT, round(EXACT_PER_SIDE * math.sqrt(cells)))]
+            return cells
+        return max(LEAST_EXACT, round(EXACT_PER_SIDE * math.sqrt(cells)))
 
     def extra_repr(self) -> str:
         return f"tolerance={self.tolerance}" if self.exact is None else f"exact={self.exact!r}"
@@ -153,14 +147,6 @@ def recorded_budgets(builders: Iterable[nn.Module]) -> Iterator[dict[Routed, Ten
     for builder, calls in lists.items():
         if budgets := [own for call in calls for own in call]:
             found[builder] = torch.cat(budgets)
-
-
-def _checked_budget(exact: object) -> int | float | str | tuple[int | float, ...] | None:
-    if isinstance(exact, list | tuple) and exact:
-        return tuple(check_amount(own, "exact") for own in exact)
-    if isinstance(exact, str) and exact == "sqrt":
-        return exact
-    return None if exact is None else check_amount(exact, "exact")
 
 
 def _checked_tolerance(tolerance: object) -> float:

@@ -59,8 +59,7 @@ def _names_routed(graph: object) -> bool:
 def _routed_data(builder: Routed) -> dict[str, Any]:
     if builder.exact is None:
         return {"name": "routed", "tolerance": builder.tolerance}
-    exact = list(builder.exact) if isinstance(builder.exact, tuple) else builder.exact
-    return {"name": "routed", "exact": exact}
+    return {"name": "routed", "exact": builder.exact}
 
 
 def _topk_data(builder: TopK) -> dict[str, Any]:
