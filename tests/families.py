@@ -108,7 +108,8 @@ def text_families():
     for model_type in MODEL_MAPPING_NAMES:
         config = transformers.CONFIG_MAPPING[model_type]
         kind = transformers.MODEL_MAPPING.get(config, None)
-        if isinstance(kind, type) and "text_config" not in config.sub_configs:
+        real = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        if real and "text_config" not in config.sub_configs:
             arguments = inspect.signature(kind.forward).parameters
             if kind.main_input_name == "input_ids" and "input_ids" in arguments:
                 yield model_type
