@@ -20,7 +20,7 @@ import graphattn.pyg
 from graphattn.bench.edge_lists import read_edges
 from graphattn.support.timing import seconds_of
 
-EPOCHS = 60
+EPOCHS = 40
 
 
 def two_layers(library, features):
