@@ -5,6 +5,7 @@ nav:
   - Start: index.md
   - Glossary: glossary.md
   - Masks and scores: masks.md
+  - Long inputs in transformers: transformers.md
   - Patterns and graphs:
       - Attention is a graph: concepts.md
       - Define your own kernel: kernels.md

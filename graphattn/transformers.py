@@ -10,4 +10,6 @@ Examples:
     >>> model = AutoModel.from_config(config, attn_implementation="graphattn")
 """
 
-import graphattn.fronts.conversion.transformers_models  # noqa: F401 (it registers the name)
+from graphattn.fronts.conversion import transformers_models
+
+transformers_models.check_version()

@@ -24,9 +24,10 @@ def split(call: Call) -> list[Call]:
 
 def joined(call: Call, results: Sequence[Tensor]) -> Tensor:
     assert isinstance(call.form, PerHead)
-    return (
-        call.form.on_union(results) if call.primitive == "scores" else torch.cat(list(results), 1)
-    )
+    if call.primitive == "scores":
+        return call.form.on_union(results)
+    # With the heads of a node side by side in memory, a layer joins them without a copy.
+    return torch.cat([own.transpose(1, 2) for own in results], 2).transpose(1, 2)
 
 
 def degrees(each: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

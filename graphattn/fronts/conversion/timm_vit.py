@@ -118,6 +118,8 @@ def embedding(vit: Any) -> nn.Module:
 def attention_layers(vit: Any) -> list[list[nn.Module]]:
     """Those of each block. peft may hold several copies of one."""
     name = type(vit).__name__
+    if "attn_mask" not in inspect.signature(Eva.forward_features).parameters:
+        raise InputError("converting a timm model needs timm 1.0.26 or newer: pip install -U timm")
     patch_convolution(vit.patch_embed)
     if getattr(vit.patch_drop, "prob", 0):
         raise InputError(

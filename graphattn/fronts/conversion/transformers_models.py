@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.utils.versions import require_version
 
 from graphattn.core.graphs.builders import Routed
 from graphattn.errors import InputError
@@ -27,6 +28,10 @@ VIT_TYPES = (
     *("clip_vision_model", "siglip_vision_model"),
 )
 _UNSTORED = "a builder that cannot be stored"
+
+
+def check_version() -> None:
+    require_version("transformers>=5.20", "graphattn needs it: pip install -U transformers")
 
 
 def is_vit(module: nn.Module) -> bool:
@@ -111,6 +116,7 @@ def _store(config: object, key: str, value: object) -> None:
 
 
 def _attach(model: nn.Module, diversions: dict[int, Diversion], methods: Methods) -> None:
+    check_version()
     layer: Any
     for number, layers in enumerate(attention_layers(model)):
         for layer in layers:

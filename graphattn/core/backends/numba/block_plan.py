@@ -162,6 +162,8 @@ def _walk(blocks: Blocks, t: Tensors, named: dict[str, Any], threads: int) -> tu
     alike = heads == 1 and blocks.bits is None and longest <= _MOST_KEYS_FOR_ALL_HEADS
     together = t.heads if alike and t.batch * visits >= _LEAST_VISITS_A_TASK * threads else 1
     costs = np.maximum.reduceat(lengths, np.arange(0, count, span), axis=2) + WIDTH
+    if span == 1:  # a block at a grid's edge has fewer queries
+        costs = costs * ((blocks.queries.numpy() >= 0).sum(1) + WIDTH) // (cells + WIDTH) + 1
     costs = np.broadcast_to(costs, (t.batch, t.heads // together, visits)).cumsum()
     products = int(costs[-1]) * together * cells * span * max(t.key_dim, t.value_dim)
     tasks = max(min(threads, products // _LEAST_PRODUCTS_A_TASK), 1)
