@@ -22,7 +22,7 @@ from graphattn.vision.models.archive import is_archive
 from graphattn.vision.models.baseline import import_timm
 from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.models.settings import PATSettings
-from graphattn.vision.models.store import load_classifier
+from graphattn.vision.models.store import Origin, load_classifier
 
 __all__: list[str] = []  # timm adds the presets' names
 
@@ -66,6 +66,8 @@ def _published(run: ImageClassifier, size: int | Sequence[int]) -> dict[str, Any
         "mean": view.mean,
         "std": view.std,
         "crop_pct": view.crop,
+        "crop_mode": "squash" if view.stretch else "center",
+        "interpolation": view.resize,
         "num_classes": len(run.classes),
         "label_names": list(run.classes),
     }
@@ -97,6 +99,8 @@ def _entry_point(name: str) -> Callable[..., nn.Module]:
         model: nn.Module = _registry.build_model_with_cfg(
             maker, name, pretrained, feature_cfg=features, **options
         )
+        if run:
+            Origin.of(overlay["file"]).mark(model)
         return model
 
     create.__name__ = create.__qualname__ = name
@@ -116,6 +120,7 @@ def _load_checkpoint(model: nn.Module, path: str | Path, *args: Any, **named: An
                 f"pass pretrained=True, pretrained_cfg_overlay={{'file': {str(path)!r}}}"
             )
         vars(model)["pretrained_cfg"].update(_published(run, model.settings.img_size))
+        Origin.of(path).mark(model)
     return _registry.load_checkpoint(model, path, *args, **named)
 
 

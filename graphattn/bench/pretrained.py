@@ -45,7 +45,8 @@ class ViT:
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         family = huggingface if name.startswith(huggingface.PREFIX) else baseline
-        _, self.mean, self.std = family.expected_input(name)
+        published = family.expected_input(name)
+        self.mean, self.std = published["mean"], published["std"]
         self.net: nn.Module = family.backbone(name).eval().to(device, dtype)
         self.patch = patch_projection(self.net).stride
         self.device, self.dtype = device, dtype

@@ -12,6 +12,7 @@ from torchvision import datasets
 
 from graphattn.errors import InputError
 from graphattn.vision.data import named, open_dataset
+from graphattn.vision.data.collection import digest
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 9, 3), dtype=np.uint8)
 LABELS = np.array([1, 0, 1, 0])
@@ -142,6 +143,16 @@ def test_idx_files(tmp_path):
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(InputError, match=r"train-images.*truncated"):
         open_dataset(tmp_path / "digits")
+
+
+def test_idx_files_are_named_by_their_labels_or_their_run(tmp_path, monkeypatch):
+    folder, fashion = write_idx(tmp_path / "not-fashion"), named.FASHION_CLASSES[:2]
+    assert open_dataset(folder).classes == ("0", "1")
+    with monkeypatch.context() as patch:
+        patch.setattr(named, "FASHION_LABELS", {digest(LABELS.astype(np.uint8).tobytes())})
+        assert open_dataset(folder).classes == fashion
+        assert open_dataset(folder, known_as=("0", "1")).classes == ("0", "1")
+    assert open_dataset(folder, known_as=fashion).classes == fashion
 
 
 @pytest.mark.parametrize(

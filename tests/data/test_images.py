@@ -1,4 +1,6 @@
+import logging
 import struct
+import time
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import torch
 from PIL import Image, ImageCms, ImageFile, features
 from samples import picture
 
+from graphattn.support.printing import hushed
 from graphattn.vision.data.collection import ArrayImages, FileImages, pack_paths
 from graphattn.vision.data.loading import Batches, Job
 from graphattn.vision.images.preprocessing import Preprocessing
@@ -114,12 +117,17 @@ def test_a_phones_heic_is_read_upright():
     assert image.getpixel((16, 8)) == pytest.approx((200, 40, 40), abs=5)
 
 
-def test_reading_in_threads_leaves_the_warnings_alone(tmp_path):
+def test_threads_leave_the_warnings_and_the_log_alone(tmp_path):
+    def read(pause):
+        with hushed():
+            time.sleep(pause)  # the first to come is the first to leave
+        read_image(tmp_path / "a.png")
+
     Image.fromarray(picture(0, size=(200, 200))).save(tmp_path / "a.png")
-    before = list(warnings.filters)
+    before = list(warnings.filters), logging.root.manager.disable
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(read_image, [tmp_path / "a.png"] * 100))
-    assert warnings.filters == before
+        list(pool.map(read, [0] * 100 + [0.05, 0.1]))
+    assert (warnings.filters, logging.root.manager.disable) == before
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_copies_are_found_behind_two_transforms(tmp_path):
     assert len(open_task(small_config(None), read_torch_datasets(pair, None)).train) == 9
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.nn.Sequential])
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.nn.Sequential, lambda m: m[:]])
 def test_a_loaded_model_is_validated_on_what_its_run_never_saw(tmp_path, wrap):
     items = [(picture(n % 3, n), n % 3) for n in range(70)]
     first = ga.train(net(), items[10:], tmp_path / "a", **QUICK).folder
@@ -106,6 +106,16 @@ def test_a_loaded_model_is_validated_on_what_its_run_never_saw(tmp_path, wrap):
     assert len(held_out(second)) >= 9
     assert not held_out(second) & before
     assert before < trained_on(second)
+
+
+def test_a_run_that_comes_through_timm_is_known_too(tmp_path):
+    timm, _ = map(pytest.importorskip, ("timm", "graphattn.timm"))
+    items = [(picture(n % 3, n), n % 3) for n in range(30)]
+    first = ga.train("pat_nano", items, tmp_path / "a", backend="torch", **QUICK).folder
+    weights = {"pretrained_cfg_overlay": {"file": str(first / "model.safetensors")}}
+    model = timm.create_model("pat_nano", pretrained=True, backend="torch", **weights)
+    second = ga.train(model, items, tmp_path / "b", seed=1, **QUICK).folder
+    assert held_out(second) == held_out(first)
 
 
 def test_a_run_on_a_dataset_knows_the_files_behind_it(tmp_path):
@@ -160,6 +170,20 @@ def test_the_classes_of_datasets_are_matched_by_name(tmp_path, classes):
     assert numbered.splits["val"].labels.tolist() == [1, 1, 2, 2]
     joined = read_torch_datasets(ConcatDataset([whole, part]), classes)
     assert joined.splits["train"].labels.tolist() == [0, 0, 1, 1, 2, 2, 1, 1, 2, 2]
+
+
+def test_labels_that_were_renumbered_do_not_keep_their_old_names(tmp_path):
+    class Reversed(ImageFolder):
+        def find_classes(self, directory):
+            return list(CLASSES), {name: 2 - place for place, name in enumerate(CLASSES)}
+
+    root = write_folders(tmp_path / "train", 1)
+    assert read_torch_datasets(Reversed(root), None).classes == CLASSES[::-1]
+    merged = ImageFolder(root, target_transform=lambda label: int(label == 2))
+    assert read_torch_datasets(merged, None).classes == ("0", "1")
+    part = write_folders(tmp_path / "val", 1, CLASSES[1:])
+    pair = ImageFolder(root), ImageFolder(part, target_transform=lambda label: label + 1)
+    assert read_torch_datasets(pair, None).splits["val"].labels.tolist() == [1, 2]
 
 
 def test_a_model_keeps_its_own_order_of_the_same_classes(data, tmp_path):

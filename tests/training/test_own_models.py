@@ -3,8 +3,10 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from samples import CLASSES, QUICK, TINY, At, ctrl_c, net, picture, results, small_config
 from torch import nn
 from torch.nn import functional as F
@@ -13,6 +15,8 @@ import graphattn as ga
 from graphattn.errors import InputError
 from graphattn.vision.models.store import read_model_file
 from graphattn.vision.training import Stopped, evaluate, resume, train
+from graphattn.vision.training.preparation.resolve import resolve
+from graphattn.vision.training.preparation.task import open_task
 
 timm, transformers = map(pytest.importorskip, ("timm", "transformers"))
 pytest.importorskip("graphattn.timm")
@@ -132,6 +136,56 @@ def test_transformers_models_keep_their_normalisation_and_labels(hub, data, tmp_
         assert (each.preprocessing.mean, each.preprocessing.std) == ((0.1, 0.2, 0.3), (0.4,) * 3)
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ViT", {"size": 16}),
+        ("DeiT", {"size": 24, "crop_size": 16}),
+        ("Bit", {"size": {"shortest_edge": 24}, "crop_size": 16}),
+        ("ConvNext", {"size": {"shortest_edge": 16}, "crop_pct": 2 / 3}),
+        ("MobileViT", {"size": {"shortest_edge": 24}, "crop_size": 16}),
+        ("EfficientNet", {"size": 16, "rescale_offset": True, "rescale_factor": 2 / 255}),
+        ("Perceiver", {"size": 16, "crop_size": 24}),
+    ],
+)
+def test_a_file_is_read_as_the_image_processor_declares(hub, data, tmp_path, kind, options):
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**options)
+    processor.save_pretrained(hub)
+    image = Image.fromarray(picture(1, size=(3, 4)) * np.uint8([1, 2, 3])).resize((96, 48))
+    expected = processor(image, return_tensors="pt")["pixel_values"]
+    ga.save(from_hub(hub), tmp_path / "m.st")
+    config = small_config(data, model=f"hf/{hub}", pretrained=True, backend="auto")
+    started = resolve(config, open_task(config))[1].preprocessing
+    for view in (ga.load(tmp_path / "m.st").preprocessing, started):
+        assert (view.read(image) - expected).abs().max() < 0.1 * expected.std()
+
+
+def test_timms_crop_goes_with_its_weights_and_never_cuts_a_datasets_tensors(data, tmp_path):
+    model = timm.create_model("test_resnet", num_classes=3)
+    tensors = [(torch.rand(3, 8, 8), n % 3) for n in range(12)]
+
+    def crop(data, name, **settings):
+        copied, settings = copy.deepcopy(model), QUICK | {"epochs": 1, "img_size": 8} | settings
+        return ga.train(copied, data, tmp_path / name, **settings).model.preprocessing.crop
+
+    assert crop(data, "a", pretrained=True) == model.pretrained_cfg["crop_pct"] < 1
+    assert crop(data, "b") == crop(tensors, "c", pretrained=True) == 1
+    assert round_trip(model, tmp_path / "m.st").preprocessing.crop < 1
+    assert round_trip(model, tmp_path / "m.st", preprocessing=SIZE).preprocessing.crop == 1
+
+
+def test_a_tower_that_has_lost_its_source_asks_for_its_normalisation(data, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["intermediate_size"] = 16
+    config = transformers.CLIPConfig(
+        text_config=sizes, vision_config=sizes | {"image_size": 16, "patch_size": 4}
+    )
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "clip")
+    tower = transformers.CLIPModel.from_pretrained(tmp_path / "clip").vision_model
+    with pytest.raises(InputError, match="declares no normalisation"):
+        ga.train(Probe(tower), data, tmp_path / "run", img_size=16, **QUICK)
+
+
 def test_a_module_gets_the_channels_that_it_runs_on(data, tmp_path):
     adapted = nn.Sequential(nn.Conv2d(1, 3, 1), timm.create_model("test_resnet", num_classes=3))
     assert ga.train(adapted, data, tmp_path, **QUICK).model.preprocessing.channels == 1
@@ -241,6 +295,16 @@ def test_a_backbone_that_is_frozen_and_in_eval_mode_stays_as_it_was(data, tmp_pa
     assert "1.running_mean" in changed(net().eval(), data, tmp_path / "loaded")
     (model := net())[1].eval()
     assert "1.running_mean" not in changed(model, data, tmp_path / "norm")
+    (model := HeadFirst()).body.eval()
+    assert "body.1.running_mean" in changed(model, data, tmp_path / "fine-tuned")
+    (model := HeadFirst()).body.eval()
+    model.body.forward = torch.no_grad()(model.body.forward)
+    assert changed(model, data, tmp_path / "no_grad") == {"head.weight", "head.bias"}
+
+
+class TakesADict(Probe):
+    def forward(self, batch):
+        return self.backbone(batch.get("image"))
 
 
 @pytest.mark.filterwarnings("ignore:.*only your code")
@@ -252,6 +316,7 @@ def test_a_backbone_that_is_frozen_and_in_eval_mode_stays_as_it_was(data, tmp_pa
         (lambda: nn.Conv2d(3, 5, 1), {"classes": list("abcde"), "preprocessing": SIZE}),
         (lambda: nn.Conv2d(3, 5, 1), {"preprocessing": SIZE}),
         (lambda: nn.LSTM(4, 4), {}),
+        (lambda: TakesADict(timm.create_model("test_resnet")), {}),
     ],
 )
 def test_any_modules_weights_are_saved_and_loaded(tmp_path, make, arguments):

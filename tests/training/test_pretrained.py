@@ -27,7 +27,7 @@ def test_a_frozen_run_keeps_the_backbone_and_needs_it_no_more(data, hub, tmp_pat
     forward, seen = HuggingFace.forward, []
     with monkeypatch.context() as patch:
         patch.setattr(HuggingFace, "forward", lambda m, x: seen.append(len(x)) or forward(m, x))
-        outcome = train(settings(data, hub, freeze=True, epochs=5), tmp_path / "run")
+        outcome = train(settings(data, hub, freeze=True, epochs=5, lr=0.02), tmp_path / "run")
     assert sum(seen) == 1 + 24 + 7  # the rehearsal, and each image once
     source = transformers.ViTForImageClassification.from_pretrained(hub)
     shutil.rmtree(hub)

@@ -19,7 +19,9 @@ from torch import nn
 import graphattn as ga
 from graphattn.errors import InputError
 from graphattn.vision import compare
+from graphattn.vision.data.torch_datasets import read_torch_datasets
 from graphattn.vision.models.classifier import restore_model
+from graphattn.vision.models.store import origins_of
 from graphattn.vision.training import Config, evaluate, resume, train
 from graphattn.vision.training.preparation.task import open_task
 
@@ -110,6 +112,21 @@ def test_a_run_on_a_normalised_dataset_resumes_as_it_did(tmp_path):
 def test_fine_tuning_knows_the_floats_that_a_run_read_as_bytes():
     config = small_config(SPLIT / "floats.npz", finetune=SPLIT / "floats", seed=5, val_fraction=0.5)
     assert len(open_task(config).val) == 3  # those that the run held out
+
+
+@pytest.mark.parametrize("how", ["finetune", "load"])
+@pytest.mark.parametrize("added", [0, 6])
+def test_fine_tuning_knows_the_images_of_a_run_on_a_normalised_dataset(how, added):
+    arrays = np.load(SPLIT / "floats.npz")
+    images, labels = torch.tensor(arrays["x"]).permute(0, 3, 1, 2) * 2.5, arrays["y"].tolist()
+    items = [*zip(images, labels, strict=True)]
+    data = read_torch_datasets(items + [(2 * x.flip(1), y) for x, y in items[:added]], None)
+    run = SPLIT / "module"
+    origins = origins_of(ga.load(run, model=own_module())[0]) if how == "load" else ()
+    config = small_config(None, finetune=None if origins else run, seed=5, val_fraction=0.9)
+    task = open_task(config, data, origins)
+    assert len(task.val) == THEN["module"]["val_count"] + added
+    assert not any("Warning" in note for note in task.dataset.notes)
 
 
 def test_a_comparison_on_floats_reports_as_it_did(tmp_path):

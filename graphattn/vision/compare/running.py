@@ -15,8 +15,8 @@ from graphattn.vision.compare.report import write_reports
 from graphattn.vision.compare.summary import Summary, summarise
 from graphattn.vision.compare.trials import train_all
 from graphattn.vision.data import open_dataset
+from graphattn.vision.models.store import Origin
 from graphattn.vision.training import Config, Reporter, Stopped
-from graphattn.vision.training.preparation.task import scales_of
 from graphattn.vision.training.settings.config import MACHINE_SETTINGS
 
 
@@ -69,9 +69,9 @@ def resume(
     for name in machine.keys() - set(MACHINE_SETTINGS):
         raise InputError(f"{name} cannot change in a resume; start a new comparison")
     config = Config.from_dict(plan.entries[0].settings | machine)
-    dataset = open_dataset(config.data)
-    scales = scales_of(place.trial(plan.entries[0], plan.seeds[0]).path)
-    checksum, contents = checksums(config, dataset.in_bytes(scales))
+    first = Origin.of(place.trial(plan.entries[0], plan.seeds[0]).path)
+    dataset = open_dataset(config.data, first.classes)
+    checksum, contents = checksums(config, dataset.in_bytes(first.scales))
     now = replace(plan, seeds=seeds, data_checksum=checksum, contents=contents)
     if (reason := now.conflict(plan)) == "other images":
         raise InputError(

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +14,15 @@ from filelock import FileLock
 
 from graphattn.errors import InputError
 from graphattn.vision.data.arrays import find_idx, from_arrays, read_idx
+from graphattn.vision.data.collection import digest
 from graphattn.vision.data.dataset import Dataset
 
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+# The `digest` of the published training labels and test labels, as bytes.
+FASHION_LABELS = {0x657FBD221BFC9F41, 0x3D0E6C6EA990B53B}
 SYSTEM_FOLDER = Path("/usr/share/datasets")  # where Debian's packages put them
 
 
@@ -59,6 +63,14 @@ def find_named(name: str) -> Dataset | None:
             if dataset := (_read_idx if entry.idx else _read_cifar)(entry, folder):
                 return replace(dataset, source=name, flip=entry.flip)
     return None
+
+
+def read_idx_folder(folder: Path, known_as: Sequence[str]) -> Dataset:
+    """IDX files name no classes. They get Fashion-MNIST's by their labels, or from their run."""
+    dataset = read_idx(folder)
+    labels = {digest(each.labels.astype(np.uint8).tobytes()) for each in dataset.splits.values()}
+    is_fashion = known_as[0] in FASHION_CLASSES if known_as else labels <= FASHION_LABELS
+    return replace(dataset.named(FASHION_CLASSES), flip=False) if is_fashion else dataset
 
 
 def _read_idx(entry: Named, folder: Path) -> Dataset | None:

@@ -168,9 +168,15 @@ def _source(origin: Any, index: int) -> tuple[Any, int]:
 
 
 def _names(part: Any) -> Names:
-    classes = getattr(part, "classes", ())
+    """The name of each label. A `target_transform` has given the labels other meanings."""
+    classes, numbers = getattr(part, "classes", ()), getattr(part, "class_to_idx", None)
+    if isinstance(numbers, dict):
+        whole = {*numbers.values()} == {*range(len(numbers))}
+        classes = sorted(numbers, key=numbers.__getitem__) if whole else ()
     listed = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
-    return tuple(class_name(str(name)) for name in classes) if listed else ()
+    if not listed or getattr(part, "target_transform", None):
+        return ()
+    return tuple(class_name(str(name)) for name in classes)
 
 
 def _is_fixed(part: Any) -> bool:

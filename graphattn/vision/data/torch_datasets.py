@@ -13,13 +13,11 @@ from graphattn.support.randomness import generators_kept, seed_all
 from graphattn.vision.data.collection import ArrayImages, Images, Indices
 from graphattn.vision.data.dataset import Dataset, class_name, number_classes
 from graphattn.vision.data.scanning import Names, Scan, read_item
-from graphattn.vision.data.sources import open_dataset
+from graphattn.vision.data.sources import TORCH_DATASET
 from graphattn.vision.data.transforms import Steps
 from graphattn.vision.images.memory import Picture
 from graphattn.vision.images.reading import Decoded, Description
 from graphattn.vision.images.scale import Scales
-
-SOURCE = "torch Dataset "
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,16 +53,6 @@ class LiveImages(Images):
         return read_item(self.origin, int(self.items[row, 0]))[0]
 
 
-def open_named(source: str) -> Dataset:
-    """`open_dataset`, for the `data` of a run."""
-    if source.startswith(SOURCE):
-        raise InputError(
-            "the run was trained on a torch Dataset, which no file holds; give --data, "
-            "or in Python give the Dataset again"
-        )
-    return open_dataset(source)
-
-
 def read_torch_datasets(data: Any, classes: Sequence[str] | None) -> TorchData:
     """Look at every image, for the labels, the kind of values and what tells copies apart."""
     pair = isinstance(data, tuple | list) and len(data) == 2 and not _is_item(data[0])
@@ -81,7 +69,7 @@ def read_torch_datasets(data: Any, classes: Sequence[str] | None) -> TorchData:
     checksum = zlib.crc32(b"".join(scan.outputs.tobytes() for scan in scans.values()))
     steps = [scan.steps for scan in scans.values() if scan.steps]
     return TorchData(
-        f"{SOURCE}{checksum:08x}",
+        f"{TORCH_DATASET}{checksum:08x}",
         names,
         {split: _images(scan, labels[split]) for split, scan in scans.items()},
         origins=origins,

@@ -20,6 +20,7 @@ from graphattn.vision.images.reading import Decoded, UnreadableImage, read_image
 from graphattn.vision.images.scale import BYTE, UNIT, UNRECORDED, Scales, to_bytes
 
 REMEDY = "preprocessing={'mean': …, 'std': …}"
+FRAMING = ("crop", "resize", "stretch", "cropped")  # the fields that say how an image is cut
 _ALWAYS_STORED = ("size", "mean", "std", "crop", "scales")
 
 
@@ -38,6 +39,7 @@ class Preprocessing:
             bytes do not have.
         resize: `bicubic`, or another of Pillow's filters.
         stretch: Whether the whole image is squeezed into the input's shape.
+        bgr: Whether the model takes the channels in reverse order.
         cropped: Images in memory of this size come from a Dataset that has made the crop.
     """
 
@@ -49,6 +51,7 @@ class Preprocessing:
     floats: str = "pixels"
     resize: str = "bicubic"
     stretch: bool = False
+    bgr: bool = False
     cropped: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -84,7 +87,7 @@ class Preprocessing:
             crop=crop,
             scales=scales,
             cropped=cropped,
-            **{key: steps[key] for key in ("floats", "resize", "stretch") if key in steps},
+            **{key: steps[key] for key in ("floats", "resize", "stretch", "bgr") if key in steps},
         )
 
     @classmethod
@@ -156,7 +159,7 @@ class Preprocessing:
     def _standardized(self, values: NDArray[Any]) -> NDArray[np.float32]:
         mean, std = np.array([self.mean, self.std], np.result_type(values, np.float32))
         standardized: NDArray[Any] = (self._with_channels(values) - mean) / std
-        return standardized.astype(np.float32, copy=False)
+        return (standardized[..., ::-1] if self.bgr else standardized).astype(np.float32)
 
     def _with_channels(self, values: NDArray[Any]) -> NDArray[Any]:
         if values.shape[-1] > self.channels:
@@ -190,12 +193,13 @@ class Preprocessing:
     def standardize(self, scaled: Tensor) -> Tensor:
         """Normalise `(batch, channels, height, width)` pixels that run from 0 to 1."""
         mean, std = self._statistics(scaled)
-        return (scaled - mean).div_(std)
+        inputs = (scaled - mean).div_(std)
+        return inputs.flip(1) if self.bgr else inputs
 
     def restore(self, inputs: Tensor) -> Tensor:
         """The inverse of `standardize`."""
         mean, std = self._statistics(inputs)
-        return inputs * std + mean
+        return (inputs.flip(1) if self.bgr else inputs) * std + mean
 
     def _statistics(self, like: Tensor) -> tuple[Tensor, ...]:
         both = torch.tensor([self.mean, self.std], dtype=like.dtype).view(2, -1, 1, 1)

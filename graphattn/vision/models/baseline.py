@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphattn.errors import InputError, check_choice
-from graphattn.vision.models.foreign import CONVERSION, Expected, Foreign, fetching
+from graphattn.vision.models.foreign import CONVERSION, Foreign, fetching
 
 PREFIX = "timm/"
 
@@ -69,14 +69,25 @@ def settings_of(model: Any) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if value}
 
 
-def expected_input(name: str) -> Expected:
-    """What the published weights were trained on."""
+def expected_input(name: str) -> dict[str, Any]:
+    """The fields of `Preprocessing` that the published weights were trained with."""
     timm, architecture = import_timm(), _checked(name)
     published = timm.get_pretrained_cfg(architecture)
     if published is None or not published.has_weights:
         raise InputError(f"timm has no pretrained weights for {architecture}")
-    _, height, width = published.input_size
-    return (height, width), tuple(published.mean), tuple(published.std)
+    return published_steps(vars(published))
+
+
+def published_steps(published: Mapping[str, Any]) -> dict[str, Any]:
+    """A `pretrained_cfg` as fields of `Preprocessing`."""
+    return {
+        "size": tuple(published["input_size"][1:]),
+        "mean": tuple(published["mean"]),
+        "std": tuple(published["std"]),
+        "crop": min(published.get("crop_pct") or 1, 1),
+        "resize": published.get("interpolation", "bicubic"),
+        "stretch": published.get("crop_mode") == "squash",
+    }
 
 
 def backbone(name: str) -> torch.nn.Module:

@@ -11,7 +11,7 @@ from torch import nn
 
 from graphattn.errors import InputError
 from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.models import huggingface
+from graphattn.vision.models import baseline, huggingface
 from graphattn.vision.models.base import Classifier
 
 
@@ -36,10 +36,8 @@ def declared_input(module: nn.Module) -> Declared:
     """The module's own, or else its backbone's. Backbones that disagree declare no steps."""
     if own := _own_input(module):
         return own
-    inner = [
-        each for each in map(declared_input, module.children()) if each.steps or each.pretrained
-    ]
-    inner = [each for each in inner if each.pretrained or "mean" in each.steps]
+    parts = map(declared_input, module.children())
+    inner = [each for each in parts if each.pretrained or "mean" in each.steps]
     if not inner:
         return Declared()
     if any(_normalisation(each) != _normalisation(inner[0]) for each in inner):
@@ -62,11 +60,11 @@ def _own_input(model: Any) -> Declared | None:
     if is_transformers_image_model(model):
         if source := model.config.name_or_path:
             with suppress(InputError):
-                size, mean, std = huggingface.expected_input(huggingface.PREFIX + source)
-                return Declared({"size": size, "mean": mean, "std": std}, pretrained=True)
+                return Declared(huggingface.expected_input(huggingface.PREFIX + source), True)
         known = {"size": "image_size", "channels": "num_channels"}
         stated = {key: getattr(model.config, name, None) for key, name in known.items()}
-        return Declared({key: value for key, value in stated.items() if value}, bool(source))
+        tower = model.config.base_config_key  # cut from such as CLIP, it has lost its source
+        return Declared({key: stated[key] for key in stated if stated[key]}, bool(source or tower))
     return None
 
 
@@ -79,7 +77,7 @@ def _timm_input(model: Any, published: dict[str, Any]) -> Declared:
             first if isinstance(first, str) else first[0]
         ).in_channels
     if steps["channels"] == len(published["mean"]):  # else `in_chans` has replaced the first layer
-        steps |= {key: published[key] for key in ("mean", "std")}
+        steps = baseline.published_steps(published) | steps
     return Declared(steps, any_size=not size and not published.get("fixed_input_size"))
 
 

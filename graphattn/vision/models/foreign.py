@@ -18,9 +18,6 @@ OWN = "module"
 
 CONVERSION = ("pattern", "graph", "op", "conversion")
 
-# The size, the mean and the deviation that pretrained weights expect.
-Expected = tuple[tuple[int, int], tuple[float, ...], tuple[float, ...]]
-
 
 class Foreign(nn.Module):
     """Wraps `net`. `spec` is what builds it again, or for a user's module only names it."""

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from graphattn.errors import InputError, check_choice
 from graphattn.support.printing import hushed
-from graphattn.vision.models.foreign import CONVERSION, Expected, Foreign, fetching
+from graphattn.vision.models.foreign import CONVERSION, Foreign, fetching
 from graphattn.vision.models.parts import logits_of
 
 PREFIX = "hf/"
@@ -122,20 +123,53 @@ class HuggingFace(Foreign):
         return {name for name, _ in self.named_parameters() if any(t in name for t in tables)}
 
 
-def expected_input(name: str) -> Expected:
-    """What the published weights were trained on."""
+def expected_input(name: str) -> dict[str, Any]:
+    """The model's image processor, as fields of `Preprocessing`."""
     library = _import()
     with fetching(name):
-        steps = library.AutoImageProcessor.from_pretrained(
+        stated = library.AutoImageProcessor.from_pretrained(
             name[len(PREFIX) :], trust_remote_code=False
         ).to_dict()
-    size = steps["crop_size" if steps.get("do_center_crop") else "size"]
-    height, width = (size.get(side) or size["shortest_edge"] for side in ("height", "width"))
-    normalises = steps.get("do_normalize", True) and "image_mean" in steps
-    moments = (steps["image_mean"], steps["image_std"]) if normalises else (0.0, 1.0)
-    white = 255 * steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 255
-    mean, std = (np.broadcast_to(each, np.shape(each) or 3) / round(white, 6) for each in moments)
-    return (height, width), tuple(mean.tolist()), tuple(std.tolist())
+    if not {"height", "shortest_edge"} & {*(stated.get("size") or ())}:
+        raise InputError(f"the image processor of {name} states no input size")
+    return _framing(stated) | _normalisation(stated)
+
+
+def _framing(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """A processor resizes both sides or the shorter one, and may then cut out the centre."""
+
+    def sides(key: str) -> list[int]:
+        return [stated[key].get(s) or stated[key]["shortest_edge"] for s in ("height", "width")]
+
+    resized = sides("size")
+    size = sides("crop_size") if stated.get("do_center_crop") else resized
+    crop = (stated.get("crop_pct") or 1) * size[0] / resized[0]
+    stretch, kind = bool(stated["size"].get("height")), stated["image_processor_type"]
+    if kind.startswith("ConvNext") and size[0] >= 384:  # these rules are in their code alone
+        stretch, crop = True, 1
+    elif kind.startswith("Levit") and not stretch:
+        crop = 224 / 256
+    elif kind.startswith("Perceiver"):
+        size, stretch, crop = resized, False, 1 / crop
+    return {
+        "size": tuple(size),
+        "crop": min(crop, 1),
+        "resize": Image.Resampling(stated.get("resample", Image.Resampling.BICUBIC)).name.lower(),
+        "stretch": stretch,
+    }
+
+
+def _normalisation(stated: Mapping[str, Any]) -> dict[str, Any]:
+    normalises = stated.get("do_normalize") and "image_mean" in stated
+    moments = (stated["image_mean"], stated["image_std"]) if normalises else (0.0, 1.0)
+    mean, std = (np.broadcast_to(each, np.shape(each) or 3) for each in moments)
+    if stated.get("rescale_offset"):  # this and the next are EfficientNet's
+        mean = mean + 1
+    if stated.get("include_top"):
+        std = std * stated["image_std"]
+    factor = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
+    mean, std = (tuple((each / round(255 * factor, 6)).tolist()) for each in (mean, std))
+    return {"mean": mean, "std": std, "bgr": bool(stated.get("do_flip_channel_order"))}
 
 
 def backbone(name: str) -> nn.Module:

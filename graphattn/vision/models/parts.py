@@ -83,12 +83,16 @@ def hidden_matrices(model: nn.Module, head: nn.Module | None) -> set[nn.Paramete
 
 
 def resting_parts(model: nn.Module) -> list[nn.Module]:
-    """Those that their owner froze and set to `eval()`, or a batch norm that alone is set to it."""
+    """The parts in `eval()` that are frozen, or that a backward pass has just left out.
+
+    So is a batch norm that alone is in `eval()`.
+    """
     resting = []
     for parent in model.modules():
         for part in parent.children():
             learns = [parameter.requires_grad for parameter in part.parameters()]
-            counts = parent.training and getattr(part, "track_running_stats", False)
-            if not part.training and (counts or (learns and not any(learns))):
+            left_out = learns and all(parameter.grad is None for parameter in part.parameters())
+            alone = parent.training and (left_out or getattr(part, "track_running_stats", False))
+            if not part.training and (alone or (learns and not any(learns))):
                 resting.append(part)
     return resting

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.errors import InputError
-from graphattn.vision.images.preprocessing import REMEDY, Preprocessing
+from graphattn.vision.images.preprocessing import FRAMING, REMEDY, Preprocessing
 from graphattn.vision.images.scale import Scales
 from graphattn.vision.models.archive import is_archive, read_archive, write_archive
 from graphattn.vision.models.classifier import ImageClassifier, restore_model, unnamed
@@ -30,21 +30,36 @@ class Origin(NamedTuple):
     """Where a model's weights come from, so that a further training can avoid its images.
 
     Attributes:
+        scales: Those by which the run read arrays as bytes.
         split: The content of the run's `split.safetensors`, as the run may be gone by then.
     """
 
     run: str
     scales: Scales
-    split: tuple[dict[str, Any], dict[str, Tensor]] | None = None
+    classes: Sequence[str]
+    split: tuple[dict[str, Any], dict[str, Tensor]] | None
+
+    @classmethod
+    def of(cls, run: str | Path) -> "Origin":
+        """A model that cannot be read is reported elsewhere."""
+        path, scales, classes, split = Path(run).expanduser().resolve(), Scales(), (), None
+        with suppress(InputError):
+            header = read_model_file(path)[0]
+            classes = header["classes"]
+            scales = Preprocessing.from_stored(header["preprocessing"] or {}).scales
+            split = read_archive((path if path.is_dir() else path.parent) / SPLIT_FILE, "split")
+        return cls(str(path), scales, classes, split)
+
+    def mark(self, model: nn.Module) -> None:
+        """In every part, since any may become the backbone of another module."""
+        for part in model.modules():
+            vars(part)["_origin"] = self
 
 
 def origins_of(module: nn.Module) -> list[Origin]:
-    """Those of the parts that came from `load`."""
-    return [
-        vars(part)["_origin"]
-        for part in module.modules()
-        if isinstance(vars(part).get("_origin"), Origin)
-    ]
+    """Those of the parts that came from a run."""
+    marks = (vars(part).get("_origin") for part in module.modules())
+    return [*{id(mark): mark for mark in marks if isinstance(mark, Origin)}.values()]
 
 
 def is_run(folder: Path) -> bool:
@@ -85,7 +100,7 @@ def save(
         try:
             with torch.no_grad():
                 output = output_for(model, torch.zeros(1, view.channels, *view.size))
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+        except Exception as error:  # a user's `forward` raises what it likes
             if preprocessing:
                 raise InputError(f"the model cannot take the images of {view}: {error}") from None
             view = None  # a part of it takes such images, but the whole takes something else
@@ -118,7 +133,9 @@ def _input_of(
     if isinstance(given, Preprocessing):
         return given
     declared, given = declared_input(model), dict(given or {})
-    steps = declared.steps | given
+    mine = given and not declared.pretrained  # the caller trained it, with no publisher's crop
+    steps = {key: declared.steps[key] for key in declared.steps if not (mine and key in FRAMING)}
+    steps |= given
     if given.keys() & {"mean", "std"} and declared.steps.get("floats") == "raw":
         untouched = {*declared.steps["mean"]} == {0} and {*declared.steps["std"]} == {1}
         steps |= {"floats": "normalised" if untouched else "pixels"} | given
@@ -186,19 +203,9 @@ def load(run: str | Path, *, backend: str = "auto", model: nn.Module | None = No
     view = header["preprocessing"] and Preprocessing.from_stored(header["preprocessing"])
     added = {"classes": tuple(header["classes"]), "preprocessing": view}
     added["read_image"] = view.read if view else _no_steps
-    added["_origin"] = _origin(Path(run).expanduser().resolve(), view.scales if view else Scales())
+    Origin.of(run).mark(loaded)
     vars(loaded).update({k: v for k, v in added.items() if k not in loaded._modules})
     return loaded
-
-
-def _origin(path: Path, scales: Scales) -> Origin:
-    with suppress(InputError):
-        return Origin(
-            str(path),
-            scales,
-            read_archive((path if path.is_dir() else path.parent) / SPLIT_FILE, "split"),
-        )
-    return Origin(str(path), scales)
 
 
 def _no_steps(image: object) -> NoReturn:

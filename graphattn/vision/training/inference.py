@@ -9,12 +9,11 @@ import torch
 
 from graphattn.core.tensors.devices import pick_device
 from graphattn.errors import InputError, check_choice, check_count
-from graphattn.vision.data import Dataset
+from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.data.dataset import SPLITS, listed, plain_number
 from graphattn.vision.data.listing import images_under
-from graphattn.vision.data.torch_datasets import open_named
-from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.images.reading import UnreadableImage
+from graphattn.vision.models.classifier import ImageClassifier
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training.learning.scoring import Scorer, Scores
 from graphattn.vision.training.machine.world import World
@@ -57,7 +56,7 @@ def evaluate(
     world = World(pick_device(device))
     classifier = load_classifier(run, backend=backend)
     classifier.model.to(world.device)
-    dataset, split = _choose(run, data, split, classifier.preprocessing)
+    dataset, split = _choose(run, data, split, classifier)
     if classes is not None:
         dataset = dataset.named(classes)
     elif all(_numbers(dataset.classes)) and not any(_numbers(classifier.classes)):
@@ -83,14 +82,15 @@ def _numbers(classes: Sequence[str]) -> list[bool]:
 
 
 def _choose(
-    run: str | Path, data: str | Path | None, asked: str | None, view: Preprocessing
+    run: str | Path, data: str | Path | None, asked: str | None, classifier: ImageClassifier
 ) -> tuple[Dataset, str]:
     """The data, divided as the run divided it if it is the run's, and the split to score."""
-    if data is None:
-        if not (folder := run_of(run)):
-            raise InputError(f"{run} does not say what it was trained on; give --data")
-        data = folder.read_config().data
-    dataset = open_named(str(data)).for_model(view)
+    folder = run_of(run)
+    began_with = folder.read_config().data if folder else None
+    if not (data := data or began_with):
+        raise InputError(f"{run} does not say what it was trained on; give --data")
+    known_as = classifier.classes if str(Path(data).resolve()) == began_with else ()
+    dataset = open_dataset(data, known_as).for_model(classifier.preprocessing)
     past, doubts = recall(run, dataset)
     own = past is not None and past.is_of(dataset)
     if past and own:

@@ -9,8 +9,7 @@ import numpy as np
 from torch import nn
 
 from graphattn.errors import InputError, by
-from graphattn.vision.data import Dataset
-from graphattn.vision.data.torch_datasets import open_named
+from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models.classifier import ImageClassifier, is_stock
 from graphattn.vision.models.foreign import OWN
@@ -161,7 +160,7 @@ def _prepare(
     if dataset:
         config = config.model_copy(update={"data": dataset.source})
     config = config if checkpoint else inherit(config, reporter)
-    dataset = dataset or open_named(config.data)
+    dataset = dataset or open_dataset(config.data, checkpoint[0]["classes"] if checkpoint else ())
     if checkpoint:
         task = _same_task(config, checkpoint[0], past, dataset)
     else:

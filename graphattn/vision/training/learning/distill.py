@@ -10,6 +10,7 @@ from graphattn.vision.images.colour import LUMA
 from graphattn.vision.images.preprocessing import REMEDY, Preprocessing
 from graphattn.vision.models import baseline
 from graphattn.vision.models.classifier import ImageClassifier
+from graphattn.vision.models.foreign import fetching
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training.settings.config import Distill
 
@@ -62,15 +63,12 @@ class Teacher:
 def _from_timm(name: str, classes: tuple[str, ...]) -> ImageClassifier:
     """timm's models carry no class names, so their outputs are taken in the data's order."""
     timm = baseline.import_timm()
-    try:
+    with fetching(name):
         model = timm.create_model(name.removeprefix(baseline.PREFIX), pretrained=True)
-    except Exception as error:  # timm passes on whatever its download client raises
-        raise InputError(f"cannot get the pretrained teacher {name}: {error}") from None
     if model.num_classes != len(classes):
         raise InputError(
             f"the teacher {name} has {model.num_classes:,} classes and the data {len(classes):,}; "
             "train a teacher on this data and give its run folder"
         )
-    seen = timm.data.resolve_model_data_config(model)
-    view = Preprocessing(tuple(seen["input_size"][1:]), tuple(seen["mean"]), tuple(seen["std"]))
+    view = Preprocessing(**baseline.published_steps(model.pretrained_cfg))
     return ImageClassifier(model, classes, view)

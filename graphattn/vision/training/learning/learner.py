@@ -50,7 +50,7 @@ class Learner:
         self.config, self.world = config, world
         model: Any = classifier.model.to(world.device)
         self.model: nn.Module = model
-        self.head, self.resting = classifier.head, resting_parts(model)
+        self.head = classifier.head
         self.averaged: nn.Module = copy.deepcopy(model) if config.ema_decay else model
         self.teacher = Teacher(config.distill, classifier, world.device) if config.distill else None
         self.scaler = torch.GradScaler(world.device.type, enabled=config.precision == "float16")
@@ -61,10 +61,13 @@ class Learner:
             self._fit_out(undo)
             self.optimizer = make_optimizer(self.model, self.head, config)
             try:
-                self._rehearse(inputs, len(classifier.classes), steady and not self.teacher)
+                with modes_kept(model):
+                    self._rehearse(inputs, len(classifier.classes), steady and not self.teacher)
             except RuntimeError as error:
                 setting = f"img_size {by(view.size)} in {config.precision} on {world.device}"
                 raise InputError(f"the model cannot run with {setting}: {error}") from error
+            self.resting = resting_parts(model)
+            model.eval()
             self._undo = undo.pop_all()
         if config.compile:
             self.forward: Any = torch.compile(self.forward)
@@ -99,7 +102,7 @@ class Learner:
         first pass. With three processes or more, that layout decides how the sums round.
         """
         with self.autocast():
-            self.model.eval()
+            self.model.eval().zero_grad()
             head = self.head if self.config.freeze and steady else None
             features = None if head is None else features_of(self.model, head, inputs)
             self.on_features = features is not None

@@ -8,13 +8,13 @@ from graphattn.errors import InputError
 from graphattn.vision.data.survey import Survey
 from graphattn.vision.data.torch_datasets import TorchData
 from graphattn.vision.data.transforms import Steps
-from graphattn.vision.images.preprocessing import REMEDY, Preprocessing
+from graphattn.vision.images.preprocessing import FRAMING, REMEDY, Preprocessing
 from graphattn.vision.models.declared import Declared
 from graphattn.vision.training.preparation.task import Task
 from graphattn.vision.training.settings.config import Config
 
 _MOMENTS = ("mean", "std")
-_FRAMING = ("size", "channels", "crop", "resize", "stretch", "cropped")
+_SHAPE = ("size", "channels", "bgr")
 
 
 def gives_floats(task: Task) -> bool:
@@ -28,19 +28,20 @@ def choose_input(
     """`given` is the caller's `preprocessing`. `own` says that the module is of their design."""
     transform = task.dataset.steps if isinstance(task.dataset, TorchData) else None
     steps = {"size": task.survey.size, "channels": task.survey.channels}
-    known = transform.known if transform and transform.complete else {}
-    for source in (model.steps, known):
-        steps |= {key: source[key] for key in _FRAMING if key in source}
+    read = transform is not None and transform.complete
+    known = transform.known if transform and read else {}
+    # A publisher's crop is for its weights, and for images that no Dataset has prepared.
+    published = model.pretrained and not (transform or gives_floats(task))
+    frames = published or ("floats" in model.steps and not read)
+    steps |= _among(model.steps, *_SHAPE, *FRAMING * frames) | _among(known, *FRAMING)
     if "mean" in model.steps:
         steps["channels"] = len(model.steps["mean"])
-    steps |= _asked(config, steps, model, known) | {
-        key: given[key] for key in _FRAMING if key in given
-    }
+    steps |= _asked(config, steps, model, known) | _among(given, *_SHAPE, *FRAMING)
     if steps["channels"] not in task.survey.moments:
         raise InputError(
             f"the images have {task.survey.channels} bands, and the model takes {steps['channels']}"
         )
-    stated = {key: value for key, value in given.items() if key not in _FRAMING}
+    stated = {key: value for key, value in given.items() if key not in (*_SHAPE, *FRAMING)}
     if gives_floats(task):
         steps |= _for_floats(task.survey, transform, model, stated, own, steps["channels"])
     else:
@@ -52,6 +53,10 @@ def choose_input(
             "images in one form"
         )
     return view
+
+
+def _among(steps: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: steps[key] for key in keys if key in steps}
 
 
 def describe_values(view: Preprocessing) -> str:
@@ -91,7 +96,7 @@ def _for_images(
     if found.has_bytes or not found.has_floats or "floats" in model.steps:
         alike = (model.steps.get("floats") == "raw") == (floats == "raw")
         if "mean" in model.steps and alike:
-            return {key: model.steps[key] for key in _MOMENTS} | {"floats": floats}
+            return _among(model.steps, *_MOMENTS) | {"floats": floats}
         if model.pretrained and "mean" not in model.steps and found.pixels:
             raise InputError(f"the pretrained model declares no normalisation; give {REMEDY}")
     mean, std = found.moments[channels]
@@ -118,9 +123,9 @@ def _for_floats(
             )
         return {"floats": "pixels" if pixels else "normalised"}
     if read and not pixels:
-        return {key: known[key] for key in _MOMENTS} | {"floats": "normalised"}
+        return _among(known, *_MOMENTS) | {"floats": "normalised"}
     if model.steps.get("floats") == "raw" and not read and "mean" not in known:
-        return {key: model.steps[key] for key in (*_MOMENTS, "floats")}
+        return _among(model.steps, *_MOMENTS, "floats")
     if not pixels:
         return {"floats": "raw"}
     floats = "pixels" if read or not transform or stated or found.has_bytes else "raw"

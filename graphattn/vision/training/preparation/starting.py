@@ -78,9 +78,7 @@ def published(
             "hf/facebook/dinov2-small, and --finetune starts from a run of your own"
         )
     source = baseline if name.startswith(baseline.PREFIX) else huggingface
-    size, mean, std = source.expected_input(name)
-    declared = Declared({"size": size, "mean": mean, "std": std}, pretrained=True)
-    view = choose_input(config, task, declared, given)
+    view = choose_input(config, task, Declared(source.expected_input(name), True), given)
     classifier = ImageClassifier(model := _build(config, options, task, view), task.classes, view)
     if lacking := model.load_pretrained():
         reporter.note(f"{name} lacks {counted(len(lacking), 'weight')}, such as {lacking[0]}.")

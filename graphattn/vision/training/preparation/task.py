@@ -15,12 +15,11 @@ from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.data.collection import Images, Indices, Mask
 from graphattn.vision.data.dataset import draw, draw_distinct, listed
 from graphattn.vision.data.survey import Survey, survey
-from graphattn.vision.images.preprocessing import Preprocessing
-from graphattn.vision.images.scale import Scales
 from graphattn.vision.models import baseline
-from graphattn.vision.models.store import Origin, read_model_file
+from graphattn.vision.models.store import Origin
 from graphattn.vision.training.settings.config import Config
 from graphattn.vision.training.storage.folder import model_checksum, run_of
+from graphattn.vision.training.storage.migration import seen_as_then
 from graphattn.vision.training.storage.provenance import COPIES, Provenance
 
 DEFAULT_VAL_FRACTION = 0.1
@@ -65,16 +64,15 @@ def open_task(
     given = dataset or open_dataset(config.data)
     dataset, fraction = given.in_bytes(), _fraction(given, config)
     seen = np.zeros(0, np.int64)
-    for run, scales, split in [
-        *origins,
-        *(Origin(r, scales_of(r)) for r in ancestors(config).values()),
-    ]:
+    for run, scales, _, split in [*origins, *map(Origin.of, ancestors(config).values())]:
         then = given.in_bytes(scales)  # a run knows arrays by the bytes that it made of them
         earlier, notes = (Provenance.from_archive(*split), []) if split else recall(run, then)
-        dataset = dataset.noting(*notes)
         if earlier:
+            earlier, doubts = seen_as_then(earlier, then, scales)
+            notes += doubts
             known = [s.ids[earlier.trained_on(then, n), 0] for n, s in dataset.splits.items()]
             seen = np.unique(np.concatenate([seen, earlier.seen, *known]))
+        dataset = dataset.noting(*notes)
     dataset = _kept_apart(dataset, seen)
     if fraction:
         images = dataset.splits["train"]
@@ -113,13 +111,6 @@ def reopen_task(config: Config, past: Provenance | None, dataset: Dataset) -> Ta
         held = draw(dataset.splits["train"].labels, fraction, config.seed)
         dataset = _held_out(dataset, held, f"drawn with seed {config.seed}")
     return _task(dataset, config, bool(fraction), past.seen if past else np.zeros(0, np.int64))
-
-
-def scales_of(run: str | Path) -> Scales:
-    """Those that a run's model has stored. A model that cannot be read is reported elsewhere."""
-    with suppress(InputError):
-        return Preprocessing.from_stored(read_model_file(run)[0]["preprocessing"] or {}).scales
-    return Scales()
 
 
 def ancestors(config: Config) -> dict[str, str]:
