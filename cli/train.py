@@ -82,14 +82,8 @@ def command(
         "workers": workers,
     }
     changes = given_settings(flags, settings)
-    for name in changes.keys() & {
-        "output",
-        "config",
-        "resume",
-        "classes",
-        "preprocessing",
-        "reporter",
-    }:
+    no_settings = {"output", "config", "resume", "classes", "preprocessing", "reporter"}
+    for name in changes.keys() & no_settings:
         check_choice("setting", name, training.Config.model_fields)
     keep_freed_memory()
     try:

@@ -1,8 +1,9 @@
 """Keeping a second process out of a folder."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from graphattn.errors import InputError
 
@@ -10,8 +11,8 @@ from graphattn.errors import InputError
 LOCK_SECONDS = 8.0
 
 
-def lock_folder(path: Path, user: str) -> BaseFileLock:
-    """Make the folder and keep another `user` out, until released or until the process ends."""
+def lock_folder(path: Path, user: str, until: ExitStack) -> None:
+    """Make the folder and keep another `user` out, `until` that closes or the process ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -21,4 +22,4 @@ def lock_folder(path: Path, user: str) -> BaseFileLock:
         lock.acquire(timeout=LOCK_SECONDS)
     except Timeout:
         raise InputError(f"another {user} is using {path}; stop it first") from None
-    return lock
+    until.callback(lock.release)

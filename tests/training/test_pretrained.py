@@ -76,7 +76,7 @@ def test_a_converted_vit_is_fine_tuned_and_stored_as_such(data, hub, tmp_path, g
 
 
 def test_compare_sets_the_original_against_a_conversion(data, hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphattn.vision.viz.comparison.draw_comparison", lambda *args: None)
+    monkeypatch.setattr("graphattn.vision.compare.plot.draw_comparison", lambda *args: None)
     shared = {"model": f"hf/{hub}", "pretrained": True, "freeze": True, "data": data, "epochs": 1}
     comparison = compare.load_comparison(None, ["default", "window(2)"], shared | {"seeds": 1})
     original, converted = compare.compare(comparison, tmp_path / "c", measure=False).rows

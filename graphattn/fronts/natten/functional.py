@@ -88,12 +88,7 @@ def _check_tuning(tuning: Mapping[str, Any]) -> None:
         raise InputError(
             "rpb left NATTEN in 0.20; import the function from graphattn.natten.legacy"
         )
-    _check_names("tuning argument", tuning, (*TUNING, "attention_kwargs", "return_lse"))
-    _check_names(
-        "entry of attention_kwargs", tuning.get("attention_kwargs") or {}, _ATTENTION_TUNING
-    )
-
-
-def _check_names(what: str, given: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    for name in given:
-        check_choice(what, name, known)
+    for name in tuning:
+        check_choice("tuning argument", name, (*TUNING, "attention_kwargs", "return_lse"))
+    for name in tuning.get("attention_kwargs") or ():
+        check_choice("entry of attention_kwargs", name, _ATTENTION_TUNING)

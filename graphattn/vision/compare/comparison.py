@@ -69,12 +69,6 @@ def load_comparison(
 ) -> Comparison:
     """A comparison from a TOML file, further variants, and changes to the shared settings.
 
-    Args:
-        file: Settings as for training, with `seeds` and a `[[variant]]` table for each variant.
-        variants: As on the command line: a pattern, `default`, `full` or `"op=gcn readout=max"`.
-        changes: As in `load_config`; `seeds` is a count or a list.
-        reporter: Hears of any title that is skipped, and of settings taken from `finetune`.
-
     Examples:
         >>> comparison = load_comparison(variants=["default", "op=gcn"], changes={"seeds": 2})
         >>> comparison.variants[1].options, comparison.seeds

@@ -1,19 +1,19 @@
 """Speed and memory, measured after training with the variants taking turns."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from graphattn.core.tensors.devices import pick_device
 from graphattn.errors import counted
 from graphattn.support.timing import interleaved, peak_memory
-from graphattn.vision.compare.folder import Trial, write_json
+from graphattn.vision.compare.folder import Trial
 from graphattn.vision.data.loading import Batches, Job
 from graphattn.vision.models.store import load_classifier
 from graphattn.vision.training import Config
@@ -41,16 +41,12 @@ class Costs:
     by_name: Mapping[str, Cost]
     method: str
 
-    def write(self, path: Path) -> None:
-        write_json(path, asdict(self))
-
     @classmethod
     def read(cls, path: Path) -> "Costs":
-        """What `write` wrote; nothing if the file is missing or damaged, as it is soon redone."""
+        """Nothing if the file is missing or damaged, as it is soon redone."""
         try:
-            stored = json.loads(path.read_bytes())
-            return cls({k: Cost(**cost) for k, cost in stored["by_name"].items()}, stored["method"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return TypeAdapter(cls).validate_json(path.read_bytes())
+        except (FileNotFoundError, ValueError):
             return cls({}, "")
 
 

@@ -1,20 +1,20 @@
 """The files of a comparison: its plan, a run folder for each variant and seed, and the results."""
 
-import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from graphattn.errors import InputError
 from graphattn.support.files import write_atomically
 from graphattn.support.locking import lock_folder
 from graphattn.vision.compare.plan import Entry, Plan
-from graphattn.vision.training.storage.folder import RunFolder
+from graphattn.vision.training.storage.folder import RunFolder, default_folders
 
 FORMAT = 1
 
@@ -66,17 +66,16 @@ class ComparisonFolder:
         try:
             stored = json.loads(self.plan.read_bytes())
             if stored["format"] <= FORMAT:
-                return Plan.from_dict(stored)
+                return TypeAdapter(Plan).validate_python(stored)
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.plan} is damaged ({error}); restore it from a copy") from None
+            raise InputError(f"{self.plan} is damaged; restore it from a copy") from error
         raise InputError(f"{self.plan} is from a newer version; upgrade graphattn")
 
     def adopt(self, plan: Plan) -> None:
         """Begin `plan` here, or go on with it. It may add variants and seeds, and removes none."""
         if self.plan.exists():
             earlier = self.read_plan()
-            names = {entry.name for entry in plan.entries}
-            dropped = [entry.name for entry in earlier.entries if entry.name not in names]
+            dropped = [name for name in earlier.names if name not in plan.names]
             if reason := plan.conflict(earlier) or (dropped and f"a variant {dropped[0]!r}"):
                 raise InputError(
                     f"{self.path} holds a comparison with {reason}; choose another --output, "
@@ -84,36 +83,25 @@ class ComparisonFolder:
                 )
             seeds = tuple(dict.fromkeys(earlier.seeds + plan.seeds))
             plan = replace(plan, seeds=seeds, contents=earlier.contents | plan.contents)
-        write_json(self.plan, {"format": FORMAT, **plan.to_dict()})
+        write_json(self.plan, {"format": FORMAT, **asdict(plan)})
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        if self.path.exists() and not self.plan.exists() and not self.unused():
+    def lock(self, until: ExitStack) -> None:
+        empty = self.path.is_dir() and all(file.name[0] == "." for file in self.path.iterdir())
+        if self.path.exists() and not (self.plan.exists() or empty):
             raise InputError(f"{self.path} holds something else; choose another --output")
-        lock = lock_folder(self.path, "comparison")
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def unused(self) -> bool:
-        return self.path.is_dir() and all(file.name[0] == "." for file in self.path.iterdir())
+        lock_folder(self.path, "comparison", until)
 
 
 def folder_for(plan: Plan) -> ComparisonFolder:
-    """The first of `runs/compare`, `runs/compare-2`… that holds these variants or is free."""
-    names = [entry.name for entry in plan.entries]
-    for number in itertools.count(1):
-        folder = ComparisonFolder(Path("runs", "compare" if number == 1 else f"compare-{number}"))
-        if not folder.path.exists():
-            break
-        try:
+    """The first default folder that holds these variants or is free."""
+
+    def suits(folder: ComparisonFolder) -> bool:
+        with suppress(InputError):
             earlier = folder.read_plan()
-        except InputError:
-            continue
-        if names == [entry.name for entry in earlier.entries] and not plan.conflict(earlier):
-            break
-    return folder
+            return earlier.names == plan.names and not plan.conflict(earlier)
+        return not folder.path.exists()
+
+    return next(filter(suits, map(ComparisonFolder, default_folders("compare"))))
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,7 +1,7 @@
 """A comparison checked against its data, in a form that needs none of the user's files."""
 
 import zlib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -43,14 +43,9 @@ class Plan:
     split: str
     contents: dict[str, int] = field(default_factory=dict)
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        entries = tuple(Entry(**entry) for entry in data["entries"])
-        seeds, contents = tuple(data["seeds"]), data.get("contents", {})
-        return cls(entries, seeds, data["data_checksum"], data["split"], contents)
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries]
 
     def with_settings(self, changes: dict[str, Any]) -> Self:
         entries = (replace(entry, settings=entry.settings | changes) for entry in self.entries)

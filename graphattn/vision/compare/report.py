@@ -69,25 +69,14 @@ def as_csv(summary: Summary) -> str:
 
 
 def write_reports(summary: Summary) -> None:
-    from graphattn.vision.viz.comparison import Point, draw_comparison
+    from graphattn.vision.compare.plot import draw_comparison
 
     markdown, spreadsheet, picture = (summary.folder / name for name in FILES)
     write_atomically(markdown, as_markdown(summary).encode(errors="backslashreplace"))
     text = as_csv(summary)
     encoding = "utf-8" if text.isascii() else "utf-8-sig"  # Excel needs the mark to see UTF-8
     write_atomically(spreadsheet, text.encode(encoding, "backslashreplace"))
-    points = [
-        Point(
-            row.name,
-            row.finished,
-            row.mean,
-            row.margin,
-            row.verdict,
-            _cost(row, "training"),
-        )
-        for row in summary.rows
-    ]
-    draw_comparison(points, summary.title, picture)
+    draw_comparison(summary.rows, summary.title, picture)
 
 
 def _accuracy(row: Row) -> str:

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from graphattn.errors import InputError, check_count
 from graphattn.vision.compare.comparison import Comparison, check_seeds
 from graphattn.vision.compare.costs import Costs, measure_costs
-from graphattn.vision.compare.folder import ComparisonFolder, folder_for
+from graphattn.vision.compare.folder import ComparisonFolder, folder_for, write_json
 from graphattn.vision.compare.plan import Plan, checksums, make_plan
 from graphattn.vision.compare.report import write_reports
 from graphattn.vision.compare.summary import Summary, summarise
@@ -30,16 +31,7 @@ def compare(
 ) -> Summary:
     """Train every variant with every seed, and write the results. Finished runs are kept.
 
-    Args:
-        comparison: From `load_comparison`.
-        output: A new folder, or that of an earlier comparison with the same settings, to which
-            this one may add variants and seeds. By default, one under `runs/`.
-        jobs: How many runs train at once, each in a process with its share of the threads.
-        measure: Whether to measure speed and memory. By default, unless that is already done.
-
-    Raises:
-        InputError: A variant, the settings, the data or the folder cannot be used.
-        Stopped: Ctrl-C, SIGTERM or a failed save ended it early.
+    `output` may hold an earlier comparison, to which this one adds variants and seeds.
     """
     _check_jobs(jobs)
     plan = make_plan(comparison)
@@ -55,13 +47,7 @@ def resume(
     measure: bool | None = None,
     reporter: Reporter | None = None,
 ) -> Summary:
-    """Continue a comparison to its end, as `compare` would have. It may be finished.
-
-    Args:
-        folder: The comparison's folder.
-        changes: New values for settings that concern the machine, or the `seeds` to train and
-            report now. The plan keeps its others.
-    """
+    """Continue a comparison, with `changes` to the machine's settings or the `seeds` to report."""
     _check_jobs(jobs)
     place, machine = ComparisonFolder(folder), dict(changes or {})
     plan = place.read_plan()
@@ -95,7 +81,8 @@ def _run(
 ) -> Summary:
     # Seed by seed, so that a comparison cut short can be reported with fewer seeds.
     trials = [folder.trial(entry, seed) for seed in plan.seeds for entry in plan.entries]
-    with folder.locked():
+    with ExitStack() as held:
+        folder.lock(held)
         folder.adopt(plan)
         reporter.note(f"Comparing {len(plan.entries)} variants in {folder.path}")
         try:
@@ -110,7 +97,7 @@ def _run(
         if measure and trained:
             reporter.note("Measuring speed and memory.")
             costs = measure_costs(list(trained.values()))
-            costs.write(folder.costs)
+            write_json(folder.costs, asdict(costs))
         summary = summarise(plan, folder, costs)
         write_reports(summary)
     return summary

@@ -81,13 +81,13 @@ def find_idx(folder: Path) -> dict[str, dict[str, Path]]:
     return found
 
 
-def read_idx(folder: Path, names: Sequence[str] | None = None) -> Dataset:
+def read_idx(folder: Path) -> Dataset:
     """Read a folder of IDX files, gzipped or not."""
     found = find_idx(folder)
     parts = {
         split: {role: _idx_array(found[split][role]) for role in found[split]} for split in found
     }
-    dataset = from_arrays(str(folder.resolve()), parts, names)
+    dataset = from_arrays(str(folder.resolve()), parts, None)
     used = {path.name.removesuffix(".gz") for files in found.values() for path in files.values()}
     files = sorted(path.name for path in folder.glob("[!.]*ubyte*") if path.is_file())
     unused = [name for name in files if name.removesuffix(".gz") not in used]

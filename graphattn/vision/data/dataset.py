@@ -97,9 +97,8 @@ class Dataset:
             scale = scales[split] or BYTE
             splits[split] = replace(splits[split], items=to_bytes(values, scale))
             if scale != (UNIT if values.dtype.kind == "f" else BYTE):
-                found = found._replace(
-                    **{"floating" if values.dtype.kind == "f" else "integer": scale}
-                )
+                kind = "floating" if values.dtype.kind == "f" else "integer"
+                found = found._replace(**{kind: scale})
         return replace(self, splits=splits, scales=found)
 
     def for_model(self, view: Preprocessing) -> Self:
@@ -116,23 +115,18 @@ class Dataset:
             )
         return replace(self, classes=tuple(places[plain_number(label)] for label in self.classes))
 
-    def spelt_as(self, classes: Sequence[str]) -> Self:
-        """The same data, with a class such as `1.0` written as it is in `classes`."""
-        spellings = {plain_number(name): name for name in classes}
-        own = [n if n in classes else spellings.get(plain_number(n), n) for n in self.classes]
-        return replace(self, classes=tuple(own))
-
     def relabelled(self, split: str, classes: Sequence[str], owner: str) -> Images:
         """A split with its labels counted in `classes`, which are those of `owner`."""
         numbers = {name: number for number, name in enumerate(classes)}
-        named = self.spelt_as(classes)
-        if unknown := [name for name in named.classes_in(split) if name not in numbers]:
+        numbers = {plain_number(name): numbers[name] for name in classes} | numbers  # `1.0` is `1`
+        table = np.array([numbers.get(n, numbers.get(plain_number(n), -1)) for n in self.classes])
+        labels = self.splits[split].labels
+        if unknown := [self.classes[label] for label in np.unique(labels) if table[label] < 0]:
             raise InputError(
                 f"the {split} split of {self.source} has {listed(unknown)}, which {owner} lacks; "
                 f"its classes are {listed(classes)}"
             )
-        table = np.array([numbers.get(name, -1) for name in named.classes], dtype=np.int64)
-        return replace(self.splits[split], labels=table[self.splits[split].labels])
+        return replace(self.splits[split], labels=table.astype(np.int64)[labels])
 
 
 def _scale_of(values: NDArray[Any], stored: Scales) -> Scale | None:

@@ -33,7 +33,7 @@ class Named:
     loader: str
     flip: bool
     idx: bool
-    classes: tuple[str, ...] | None = None
+    classes: tuple[str, ...] = ()
 
     def torchvision(self) -> Any:
         from torchvision import datasets
@@ -75,7 +75,7 @@ def read_idx_folder(folder: Path, known_as: Sequence[str]) -> Dataset:
 
 def _read_idx(entry: Named, folder: Path) -> Dataset | None:
     complete = sum(map(len, find_idx(folder).values())) == 4
-    return read_idx(folder, entry.classes) if complete else None
+    return read_idx_folder(folder, entry.classes) if complete else None
 
 
 def _read_cifar(entry: Named, folder: Path) -> Dataset | None:

@@ -71,9 +71,10 @@ class Scan:
         source = values
         if self._calls:
             steps, source, result = self._calls[0]
-            self._note(
-                steps, len(self._calls) == 1 and source.dtype == np.uint8 and result is given
-            )
+            # Steps say it all only if they alone lead from bytes to the image, in every item.
+            alone = len(self._calls) == 1 and source.dtype == np.uint8 and result is given
+            self.steps = self.steps or Steps(steps.known)
+            self.steps.complete &= alone and steps.complete and steps.known == self.steps.known
         elif not self.fixed:
             source = values = self._repeated(index, values)
         self.outputs[index] = digest(values.tobytes())
@@ -82,10 +83,9 @@ class Scan:
 
         part, place = _source(self.origin, index)
         self.labels.append((self._names[id(part)], label))
-        is_folder = type(part).__name__ in ("ImageFolder", "DatasetFolder") and hasattr(
-            part, "samples"
-        )
-        file = file_content(part.samples[place][0]) if is_folder else None
+        is_folder = type(part).__name__ in ("ImageFolder", "DatasetFolder")
+        files = getattr(part, "samples", None) if is_folder else None
+        file = file_content(files[place][0]) if files else None
         self.ids[index] = content, digest(file) if file else content ^ index
         self.described.add(Description.of(values))
         if self.held is not None:
@@ -94,11 +94,6 @@ class Scan:
             alike = (values.shape, values.dtype) == (first.shape, first.dtype)
             if not alike or values.nbytes * len(self.origin) > HELD_BYTES:
                 self.held = None
-
-    def _note(self, steps: Steps, alone: bool) -> None:
-        """Steps say it all only if they alone lead from bytes to the image, and in every item."""
-        self.steps = self.steps or Steps(steps.known)
-        self.steps.complete &= alone and steps.complete and steps.known == self.steps.known
 
     def _repeated(self, index: int, values: NDArray[Any]) -> NDArray[Any]:
         """The image that comes twice, past any rare step that has a generator of its own."""

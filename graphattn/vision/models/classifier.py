@@ -76,10 +76,8 @@ class ImageClassifier:
     ) -> "ImageClassifier":
         """A user's module, with the settings that build it again if any do. It is not copied."""
         with suppress(InputError, RuntimeError, TypeError), torch.random.fork_rng(devices=[]):
-            spec, conversion = (
-                _claimed_spec(module, len(classes), preprocessing),
-                conversion_of(module),
-            )
+            spec = _claimed_spec(module, len(classes), preprocessing)
+            conversion = conversion_of(module)
             stock: Any = build_model(**spec)
             if conversion_of(stock) != conversion:
                 spec = {key: spec[key] for key in spec if key not in CONVERSION}

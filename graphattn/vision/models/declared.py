@@ -73,18 +73,16 @@ def _timm_input(model: Any, published: dict[str, Any]) -> Declared:
     steps = {"size": size or published["input_size"][1:], "channels": len(published["mean"])}
     first = published.get("first_conv") or ""
     with suppress(AttributeError):
-        steps["channels"] = model.get_submodule(
-            first if isinstance(first, str) else first[0]
-        ).in_channels
+        layer = model.get_submodule(first if isinstance(first, str) else first[0])
+        steps["channels"] = layer.in_channels
     if steps["channels"] == len(published["mean"]):  # else `in_chans` has replaced the first layer
         steps = baseline.published_steps(published) | steps
     return Declared(steps, any_size=not size and not published.get("fixed_input_size"))
 
 
 def is_transformers_image_model(model: Any) -> bool:
-    theirs = hasattr(model, "save_pretrained") and hasattr(
-        getattr(model, "config", None), "model_type"
-    )
+    config = getattr(model, "config", None)
+    theirs = hasattr(model, "save_pretrained") and hasattr(config, "model_type")
     return theirs and "pixel_values" in inspect.signature(model.forward).parameters
 
 

@@ -38,9 +38,7 @@ def output_for(model: nn.Module, images: Tensor) -> Any:
 def head_of(model: nn.Module, image_shape: Sequence[int]) -> nn.Module | None:
     """What makes the logits: `get_classifier()`, or else the layers that they come from."""
     declared = getattr(model, "get_classifier", lambda: None)()
-    layers = (
-        [declared] if isinstance(declared, nn.Module) else declared
-    )  # a distilled model has two
+    layers = [declared] if isinstance(declared, nn.Module) else declared  # DeiT has two
     layers = layers or _last_layers(model, torch.zeros(1, *image_shape))
     return None if not layers else layers[0] if len(layers) == 1 else nn.ModuleList(layers)
 

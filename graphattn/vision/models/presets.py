@@ -1,9 +1,9 @@
 """The presets, and making a model from one."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,8 @@ def _gha_7_3(heads: int) -> GHASettings:
 
 
 def _gha_14_7(heads: int) -> GHASettings:
-    return GHASettings(
-        num_classes=1000,
-        img_size=(224, 224),
-        width=64 * heads,
-        heads=heads,
-        depth=14,
-        mlp_ratio=4,
-        stem_kernel=7,
-        stem_stride=2,
-        stem_channels=(64,),
-    )
+    deep = replace(_gha_7_3(heads), num_classes=1000, img_size=(224, 224), depth=14, mlp_ratio=4)
+    return replace(deep, stem_kernel=7, stem_stride=2, stem_channels=(64,))
 
 
 def _pat(heads: int, drop_path: float) -> PATSettings:
@@ -55,17 +46,7 @@ def _pat(heads: int, drop_path: float) -> PATSettings:
 
 
 PRESETS: dict[str, Settings] = {
-    "gha_nano": GHASettings(
-        num_classes=10,
-        img_size=(32, 32),
-        width=64,
-        heads=2,
-        depth=4,
-        mlp_ratio=2,
-        stem_kernel=3,
-        stem_stride=1,
-        stem_channels=(32,),
-    ),
+    "gha_nano": replace(_gha_7_3(heads=2), width=64, depth=4, stem_channels=(32,)),
     "gha_s_7_3": _gha_7_3(heads=3),
     "gha_b_7_3": _gha_7_3(heads=6),
     "gha_s_14_7": _gha_14_7(heads=3),
@@ -145,11 +126,11 @@ def from_settings(name: str, *, backend: str = "auto", **options: Any) -> Classi
     """`create_model` for stored settings, which must not get a file read or its code run."""
     name = preset_name(name)
     for option in options:
-        check_choice(f"{name} option", option, [f.name for f in dataclasses.fields(PRESETS[name])])
+        check_choice(f"{name} option", option, [f.name for f in fields(PRESETS[name])])
     changes: dict[str, Any] = {
         key: value for key, value in options.items() if value is not None or key == "bias"
     }
-    settings = dataclasses.replace(PRESETS[name], **changes)
+    settings = replace(PRESETS[name], **changes)
     if isinstance(settings, GHASettings):
         return GHA(name, settings, backend)
     assert isinstance(settings, PATSettings)

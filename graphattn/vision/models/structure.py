@@ -110,8 +110,7 @@ def difference(now: Mapping[str, Any], then: Mapping[str, Any]) -> str | None:
             where = name.removeprefix("net").lstrip(".") or "the module"
             return f"{where} was {before or 'absent'} and is {after or 'absent'}"
     before, after = np.array(then["logits"]), np.array(now["logits"])
-    if before.shape != after.shape or np.linalg.norm(after - before) > TOLERANCE * np.linalg.norm(
-        before
-    ):
+    allowed = TOLERANCE * np.linalg.norm(before)
+    if before.shape != after.shape or np.linalg.norm(after - before) > allowed:
         return "with the same weights it computes other logits"
     return None

@@ -46,11 +46,7 @@ def evaluate(
 ) -> Scores:
     """Score a run's model on labelled images, whose classes are matched to its own by name.
 
-    Args:
-        run: A run folder, or its `model.safetensors`.
-        data: As for training. By default the run's own, divided as it was then.
-        split: `train`, `val` or `test`. By default `val`, else `test`, else everything.
-        classes: The names of the labels 0, 1, 2…, for data that has only numbers.
+    By default they are the run's own, divided as they were then.
     """
     reporter = reporter or Reporter()
     world = World(pick_device(device))
@@ -116,12 +112,7 @@ def _choose(
 def predict(
     run: str | Path, files: Iterable[str | Path], *, backend: str = "auto", device: str = "auto"
 ) -> tuple[list[Prediction], list[str]]:
-    """A prediction for each readable image, and a message for each of the others.
-
-    Args:
-        run: A run folder, or its `model.safetensors`.
-        files: Images, or folders to search for them.
-    """
+    """A prediction for each readable image in the files or folders, and a message for the rest."""
     place = pick_device(device)
     classifier = load_classifier(run, backend=backend)
     model = classifier.model.to(place)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from graphattn.errors import InputError, by
+from graphattn.support.locking import lock_folder
 from graphattn.vision.data import Dataset, open_dataset
 from graphattn.vision.images.preprocessing import Preprocessing
 from graphattn.vision.models.classifier import ImageClassifier, is_stock
@@ -53,24 +54,14 @@ def train(
     reporter: Reporter | None = None,
     given: Given | None = None,
 ) -> Outcome:
-    """Train a new run to its end, in silence unless given a `reporter`.
-
-    Args:
-        config: The settings, from `load_config`.
-        output: A new or empty folder. By default, a new one under `runs/`.
-
-    Raises:
-        InputError: The settings, the data or the folder cannot be used.
-        Stopped: Ctrl-C, SIGTERM, a non-finite loss or a failed save ended it early.
-    """
+    """Train a new run to its end, as `api.train` describes, in silence without a `reporter`."""
     with join_world(device_for(config)) as world, borrowed(config, world), ExitStack() as cleanup:
         if output is not None:
             world.on_lead(RunFolder(output).check_unused)
         loop = _prepare(config, None, None, world, reporter, given or Given())
         cleanup.callback(loop.learner.close)
         folder = RunFolder(output or world.on_lead(lambda: fresh_folder(loop.config.model["name"])))
-        cleanup.callback(folder.unlock)
-        world.on_lead(lambda: folder.create(loop.config))
+        world.on_lead(lambda: folder.create(loop.config, cleanup))
         return _run(loop, folder)
 
 
@@ -81,19 +72,13 @@ def resume(
     reporter: Reporter | None = None,
     given: Given | None = None,
 ) -> Outcome:
-    """Continue a run from its last save to its end, as `train` would have. It may be finished.
-
-    Args:
-        run: The run's folder.
-        changes: New values for settings that concern the machine, such as `device` or `threads`.
-    """
+    """Continue a run, which may be finished, with `changes` to the settings of the machine."""
     folder = RunFolder(run)
     # Only the lead need see the folder, so the device must be known before it is read.
     known = (changes or {}).get("device", "auto")
     known = device_for(folder.read_config(changes)) if folder.config.is_file() else known
     with join_world(known) as world, ExitStack() as cleanup:
-        cleanup.callback(folder.unlock)
-        config, checkpoint, past = world.on_lead(lambda: _reopen(folder, changes))
+        config, checkpoint, past = world.on_lead(lambda: _reopen(folder, changes, cleanup))
         with borrowed(config, world):
             loop = _prepare(config, checkpoint, past, world, reporter, given or Given())
             cleanup.callback(loop.learner.close)
@@ -106,10 +91,10 @@ def resume(
 
 
 def _reopen(
-    folder: RunFolder, changes: Mapping[str, Any] | None
+    folder: RunFolder, changes: Mapping[str, Any] | None, until: ExitStack
 ) -> tuple[Config, Checkpoint | None, Provenance | None]:
     config = folder.read_config(changes)
-    folder.lock()
+    lock_folder(folder.path, "training", until)
     checkpoint = folder.read_checkpoint()
     first = Config.from_dict(checkpoint[0]["config"]) if checkpoint else folder.read_config()
     if config.augment.flip == "colour":  # the recipe's, which the data has settled
@@ -186,9 +171,8 @@ def _same_task(
     past = migrate(header, past, dataset)
     view = Preprocessing.from_stored(header["preprocessing"])
     task = reopen_task(config, past, dataset.for_model(view))
-    if header["data_checksum"] not in (None, task.checksum) or {*header["classes"]} != {
-        *task.classes
-    }:
+    same_images = header["data_checksum"] in (None, task.checksum)
+    if not same_images or {*header["classes"]} != {*task.classes}:
         raise InputError(
             f"{config.data} is not the data that this run began with: images were added, "
             "removed, renamed or relabelled. Restore them, or start a new run with --finetune"
@@ -205,12 +189,8 @@ def _same_model(config: Config, checkpoint: Checkpoint, given: Given) -> ImageCl
     """The checkpoint's model, in the caller's module if that is still the one that it came from."""
     header, weights, module = checkpoint[0], part_of(checkpoint[1], "model"), given.module
     view = Preprocessing.from_stored(header["preprocessing"])
-    if (
-        Preprocessing.from_dict(
-            {**view.to_stored(), "channels": view.channels, **(given.steps or {})}
-        )
-        != view
-    ):
+    asked = {**view.to_stored(), "channels": view.channels, **(given.steps or {})}
+    if Preprocessing.from_dict(asked) != view:
         raise InputError(f"preprocessing cannot change in a resume; the run has {view}")
     if module is None:
         return ImageClassifier.rebuild(header, weights, config.backend)
@@ -219,9 +199,8 @@ def _same_model(config: Config, checkpoint: Checkpoint, given: Given) -> ImageCl
         undo.callback(module.load_state_dict, before)
         classifier = ImageClassifier.rebuild(header, weights, module=module)
         if "fingerprint" in header:
-            edit = difference(
-                fingerprint(classifier.model, classifier.image_shape), header["fingerprint"]
-            )
+            now = fingerprint(classifier.model, classifier.image_shape)
+            edit = difference(now, header["fingerprint"])
         elif (name := header["model"]["name"]) != OWN:
             stock = ImageClassifier.rebuild(header, weights)
             edit = None if is_stock(module, stock.model) else f"it is no unaltered {name}"

@@ -117,17 +117,9 @@ def _mean_edges(
     graph: Graph, heads: range | list[int]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
     """The edges that any of `heads` has. A head that lacks an edge counts as 0 in its mean."""
-    total = None
-    for head in heads:
-        own = graph.sample(0, head)
-        index = own.to_edge_index().flip(0)
-        values = torch.ones(index.shape[1]) if own.weights is None else own.weights
-        shape = (graph.nodes, graph.nodes)
-        matrix = torch.sparse_coo_tensor(
-            index, values.double(), shape, is_coalesced=True, check_invariants=False
-        )
-        total = matrix if total is None else total + matrix
-    assert total is not None
-    total = total.coalesce()
-    update, sensor = total.indices().numpy()
-    return sensor, update, total.values().numpy() / len(heads)
+    graphs = [graph.sample(0, head) for head in heads]
+    sensor, update = torch.cat([own.to_edge_index() for own in graphs], 1).long().numpy()
+    weights = [torch.ones(len(g.edges()[0])) if g.weights is None else g.weights for g in graphs]
+    pairs, place = np.unique(update * graph.nodes + sensor, return_inverse=True)
+    totals = np.bincount(place, torch.cat(weights).double().numpy())
+    return pairs % graph.nodes, pairs // graph.nodes, totals / len(heads)

@@ -83,10 +83,8 @@ class Loop:
         self.progress = Progress(**header["progress"])
 
     def run(self, folder: RunFolder) -> Outcome:
-        self.folder, self.records = (
-            folder,
-            Records(folder, self.config, self.task.split, self.reporter),
-        )
+        self.folder = folder
+        self.records = Records(folder, self.config, self.task.split, self.reporter)
         with self.stop, self.batches, self.scorer.batches:
             self._save()
             try:

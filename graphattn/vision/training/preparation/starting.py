@@ -41,12 +41,8 @@ def untrained(config: Config, options: dict[str, Any], task: Task, given: Steps)
 
 
 def _build(config: Config, options: dict[str, Any], task: Task, view: Preprocessing) -> Any:
-    shape: dict[str, Any] = {
-        "num_classes": len(task.classes),
-        "img_size": view.size,
-        "in_chans": view.channels,
-    }
-    return build_model(**options, **shape, backend=config.backend)
+    shape = {"num_classes": len(task.classes), "img_size": view.size, "in_chans": view.channels}
+    return build_model(**options | shape, backend=config.backend)
 
 
 def _natural_size(name: str, own: tuple[int, int]) -> tuple[int, int]:

@@ -43,11 +43,7 @@ def load_config(
 ) -> Config:
     """Settings from the defaults, then a recipe, then a TOML file, then `changes`.
 
-    Args:
-        file: A TOML file, such as a run's `config.toml`.
-        changes: Settings by name, nested or dotted: `{"epochs": 3, "model.op": "gcn"}`.
-            Here or in the file, `recipe` names a shipped recipe to start from.
-        reporter: Hears of any title that is skipped.
+    Those are nested or dotted: `{"epochs": 3, "model.op": "gcn"}`.
     """
     settings = (read_settings(Path(file), reporter) if file else {}) | flatten(changes or {})
     while "recipe" in settings:  # one recipe may build on another

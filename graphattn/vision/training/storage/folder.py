@@ -4,12 +4,12 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import BaseFileLock
 from torch import Tensor
 
 from graphattn.errors import InputError
@@ -41,7 +41,6 @@ class RunFolder:
         self.split = self.path / SPLIT_FILE
         self.metrics = self.path / METRICS_FILE
         self.curves = self.path / "curves.png"
-        self._lock: BaseFileLock | None = None
 
     def check_unused(self) -> None:
         """Refuse a folder with anything in it, but for what a start cut short has left."""
@@ -57,18 +56,11 @@ class RunFolder:
                 f"{self.path} exists and is not an empty folder; choose another --output"
             )
 
-    def create(self, config: Config) -> None:
+    def create(self, config: Config, until: ExitStack) -> None:
         """Begin a run here, and hold its lock."""
-        self.lock()
+        lock_folder(self.path, "training", until)
         self.check_unused()
         self.write_config(config)
-
-    def lock(self) -> None:
-        self._lock = lock_folder(self.path, "training")
-
-    def unlock(self) -> None:
-        if self._lock:
-            self._lock.release()
 
     def read_config(self, changes: Mapping[str, Any] | None = None) -> Config:
         if not self.config.is_file():
@@ -131,15 +123,17 @@ def _litter(path: Path) -> bool:
     return path.name in (".lock", ".DS_Store") or path.name.endswith(PARTIAL)
 
 
+def default_folders(name: str) -> Iterator[Path]:
+    """`runs/NAME`, `runs/NAME-2`, `runs/NAME-3`…"""
+    name = re.sub(r"[^\w.]+", "-", name)
+    return (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+
+
 def fresh_folder(model: str) -> Path:
-    """Make `runs/MODEL`, or else the first of `runs/MODEL-2`, `runs/MODEL-3`… that is free."""
-    name = re.sub(r"[^\w.]+", "-", model)
+    """Make the first default folder that is free."""
     Path("runs").mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        path = Path("runs", name if number == 1 else f"{name}-{number}")
-        try:
+    for path in default_folders(model):
+        with suppress(FileExistsError):
             path.mkdir()
             break
-        except FileExistsError:
-            continue
     return path
