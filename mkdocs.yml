@@ -13,6 +13,7 @@ nav:
       - Gallery: gallery.md
       - See a learned graph: explain.md
       - Coming from NATTEN: natten.md
+      - Coming from PyG: pyg.md
   - Training:
       - Train a model: training.md
       - Your own data: data.md

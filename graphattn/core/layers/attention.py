@@ -61,7 +61,7 @@ class GraphAttention(nn.Module):
         graph: A pattern, a builder such as `TopK`, a finished `Graph`, or a name: one of the
             gallery, `"full"`, `"knn"`, `"routed"` or a registered builder. A list has one of those
             for each head. With None, each call brings its graph.
-        op: `"dot"`, `"gat"`, `"gcn"`, `"gin"`, a registered name, or an `Operator`.
+        op: `"dot"`, `"gat"`, `"gatv2"`, `"gcn"`, `"gin"`, a registered name, or an `Operator`.
         bias: Position bias: `"pair"` learns a number for each pair of cells of a kernel,
             `"relative"` one for each offset, `"alibi"` is fixed and falls with distance, and
             `"none"` or None has none. `"auto"` is `"pair"` for `dot` on a pattern.
