@@ -25,7 +25,6 @@ FEATURES = ("q", "k", "v", "ranking_q", "ranking_k")
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
-    list[Tensor]: "Tensor[]",
     Sequence[Tensor]: "Tensor[]",
     int: "SymInt",
     float: "float",
@@ -151,7 +150,7 @@ class Kernel(Generic[Inputs]):
         gradients: list[Any] = []
         for name, kind in self.fields.items():
             own = list(_each(found[name])) if name in wanted else None
-            if _SCHEMA_TYPES[kind] == "Tensor[]":
+            if kind == Sequence[Tensor]:
                 gradients.append(own or [None] * len(getattr(inputs, name)))
             else:
                 gradients.append(own[0] if own else None)

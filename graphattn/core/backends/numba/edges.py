@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends import fused
+from graphattn.core.backends.inputs import CallInputs
 from graphattn.core.backends.kernel import FEATURES
 from graphattn.core.backends.numba import edge_kernels as kernels
 from graphattn.core.backends.numba.edge_features import CHUNK
@@ -18,7 +20,7 @@ from graphattn.core.backends.numba.edge_steps import Features
 from graphattn.core.backends.numba.gathered import GROUPS
 from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
 from graphattn.core.backends.numba.launch import Kernel, launch, task_count
-from graphattn.core.backends.numba.operands import summed
+from graphattn.core.backends.numba.operands import narrowed, summed
 from graphattn.core.backends.numba.pool import new_floats, new_strided
 from graphattn.core.backends.numba.simd import LINE, WIDTH
 
@@ -36,43 +38,28 @@ _DENSE = 16
 _FEW_EDGES = 2**14
 
 
-class Inputs(NamedTuple):
-    """Tensors are `(batch, heads, nodes or edges, …)`, and may have fewer samples and heads."""
+@dataclass
+class Inputs(CallInputs):
+    """Tensors may have fewer samples and heads. Beside a `q`, `k` is None if it is `v`."""
 
-    q: Tensor | None
-    k: Tensor | None
-    """None beside a `q` if the keys are the values."""
-    v: Tensor | None
-    """None for the scores themselves."""
-    vector: Tensor | None
+    starts: Tensor
+    """Where each update node's edges start in `sensor`, and where the last node's end."""
+    sensor: Tensor
+    transposed: Sequence[Tensor]
+    """For a sum with fixed weights, any `starts`, `sensor` and `values` of the reversed edges."""
     values: Tensor | None
     """Each edge's weight, or what is added to its score."""
-    features: Tensor | None
-    to_keys: Tensor | None
-    """`(1, heads, dim, edge_dim)`."""
-    to_values: Tensor | None
-    one_matrix: bool
-    """Whether `to_keys` serves the values too."""
     exists: Tensor | None
     """0 for an edge that a sample and head lack."""
-    update_mask: Tensor | None
-    sensor_mask: Tensor | None
-    update_keys: Tensor | None
-    sensor_keys: Tensor | None
-    starts: Tensor
-    """Where each update node's edges start in `sensors`, and where the last node's end."""
-    sensors: Tensor
-    transposed: list[Tensor]
-    """For a sum with fixed weights, any `starts`, `sensors` and `values` of the reversed edges."""
-    batch: int
-    heads: int
-    score: int
-    scale: float
-    slope: float
-    softmax: bool
-    self_loops: bool
-    threshold: int
-    rate: float
+    score: int = kernels.NO_SCORE
+    slope: float = 0.0
+    vector: Tensor | None = None
+    features: Tensor | None = None
+    to_keys: Tensor | None = None
+    """`(1, heads, dim, edge_dim)`."""
+    to_values: Tensor | None = None
+    one_matrix: bool = False
+    """Whether `to_keys` serves the values too."""
 
 
 def forward(x: Inputs) -> list[Tensor]:
@@ -82,15 +69,15 @@ def forward(x: Inputs) -> list[Tensor]:
     else:
         out = walk.new_rows(x.batch, walk.updates, walk.tensors["v"].shape[3])
     walk.launch(kernels.forward, out=out)
-    return [out if x.v is None else _as_features(_unpacked(out), x.v.shape[3])]
+    return [out if x.v is None else narrowed(_unpacked(out), x.v.shape[3])]
 
 
 def backward(
     x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
     if x.transposed:  # then no task needs sums of its own
-        starts, sensors, values = x.transposed
-        return {"v": forward(x._replace(v=d_out, starts=starts, sensors=sensors, values=values))[0]}
+        starts, sensor, values = x.transposed
+        return {"v": forward(replace(x, v=d_out, starts=starts, sensor=sensor, values=values))[0]}
     walk = _Walk(x, backward=True)
     names = set(wanted)
     if x.q is not None and (names & _OF_SCORES or ("v" in names and x.k is None)):
@@ -106,9 +93,8 @@ def backward(
 
 def new_results(x: Inputs) -> list[Tensor]:
     if x.v is None:
-        return [x.starts.new_empty(x.batch, x.heads, x.sensors.size(0), dtype=torch.float32)]
-    shape = x.batch, x.heads, x.starts.size(0) - 1, x.v.shape[3]
-    return [fused.new_features(x.v[:1, :1, :1].expand(shape))]
+        return [x.starts.new_empty(x.batch, x.heads, x.sensor.size(0), dtype=torch.float32)]
+    return [fused.new_rows(x.v, x.heads, x.updates)]
 
 
 def features(x: Tensor | None, heads: int) -> Features:
@@ -150,7 +136,7 @@ class _Walk:
     """The tensors as the kernels read them, and how the work is shared."""
 
     def __init__(self, x: Inputs, backward: bool) -> None:
-        self.x, self.updates, self.edges = x, x.starts.shape[0] - 1, x.sensors.shape[0]
+        self.x, self.updates, self.edges = x, x.starts.shape[0] - 1, x.sensor.shape[0]
         self.tensors = tensors = _tensors(x)
         heard = [tensors[name] for name in ("k", "v") if name in tensors]
         self.sensors, self.width = heard[0].shape[2], x.heads * sum(t.shape[3] for t in heard)
@@ -214,7 +200,7 @@ class _Walk:
             parts=self.parts,
             updates=self.updates,
             starts=ints_at(x.starts),
-            sensors=ints_at(x.sensors),
+            sensors=ints_at(x.sensor),
             self_loops=int(x.self_loops),
             edges_ahead=0 if self.cached else _EDGES_AHEAD,
             score=x.score,
@@ -237,9 +223,9 @@ def _tensors(x: Inputs) -> dict[str, Tensor]:
         "kept": x.exists,
         "real_updates": as_numbers(x.update_mask),
         "real_sensors": as_numbers(x.sensor_mask),
-        "update_keys": x.update_keys,
-        "sensor_keys": None if x.sensor_keys is None else x.sensor_keys[None, None],
     }
+    if x.keys:
+        found["update_keys"], found["sensor_keys"] = x.keys
     for name in ("q", "k", "v", "vector", "features"):
         rows = getattr(x, name)
         ready = rows is None or (x.score == TERMS and name in ("q", "k"))
@@ -293,13 +279,7 @@ def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:
             gradient += parts[first : first + x.batch]
     gradient = summed(_unpacked(gradient), given)
     if name in FEATURES:
-        return _as_features(gradient, given.shape[3])
+        return narrowed(gradient, given.shape[3])
     if name in _COLUMNS:
         return gradient.mT[:, :, : given.shape[2], : given.shape[3]].contiguous()
     return gradient[..., : given.shape[-1]].contiguous()
-
-
-def _as_features(rows: Tensor, dim: int) -> Tensor:
-    if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
-        return rows
-    return fused.new_features(rows[..., :dim]).copy_(rows[..., :dim])
