@@ -66,14 +66,16 @@ def test_a_class_may_be_called_train(tmp_path):
     assert open_dataset(write_folders(tmp_path, 1, ("car", "train"))).classes == ("car", "train")
 
 
-@pytest.mark.parametrize("other", ["bus/red/1.png", "bus/1.png"])
+@pytest.mark.parametrize(
+    "other", ["bus/red/1.png", "bus/1.png", "train_bus/1.png", "test_bus/red/1.png"]
+)
 def test_a_folder_that_may_be_a_class_or_a_split_is_refused(tmp_path, other):
     for name in (other, "train/steam/1.png", "train/diesel/1.png"):
         write_picture(tmp_path / name)
-    with pytest.raises(InputError, match="'train' may be a class beside 'bus', or a split"):
+    with pytest.raises(InputError, match=r"'train' may be a class beside '.*bus', or a split"):
         open_dataset(tmp_path)
     write_picture(tmp_path / "val/steam/1.png")
-    assert "Ignoring 'bus'" in open_dataset(tmp_path).notes[0]
+    assert f"Ignoring '{other.partition('/')[0]}'" in open_dataset(tmp_path).notes[0]
 
 
 def test_classes_with_subfolders_are_not_taken_for_splits(tmp_path):

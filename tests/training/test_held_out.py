@@ -186,6 +186,18 @@ def test_labels_that_were_renumbered_do_not_keep_their_old_names(tmp_path):
     assert read_torch_datasets(pair, None).splits["val"].labels.tolist() == [1, 2]
 
 
+def test_wrappers_that_hide_other_classes_are_refused(tmp_path):
+    whole, part = (
+        Items(ImageFolder(write_folders(tmp_path / name, 1, classes)), np.asarray)
+        for name, classes in (("train", CLASSES), ("val", CLASSES[1:]))
+    )
+    assert read_torch_datasets((whole, whole), None).classes == ("0", "1", "2")
+    with pytest.raises(InputError, match="give each of your own an attribute `classes`"):
+        read_torch_datasets((whole, part), None)
+    whole.classes, part.classes = CLASSES, CLASSES[1:]
+    assert read_torch_datasets((whole, part), None).splits["val"].labels.tolist() == [1, 2]
+
+
 def test_a_model_keeps_its_own_order_of_the_same_classes(data, tmp_path):
     model = net()
     model.classes = ("stripes", "dark", "light")

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from samples import (
     CLASSES,
     QUICK,
@@ -185,6 +185,23 @@ def test_files_are_refused_where_the_steps_are_unknown(tmp_path, steps):
     data = ImageFolder(write_folders(tmp_path, 4), transforms.Compose(steps))
     with pytest.raises(InputError, match=r"not known.*preprocessing=\{'mean'"):
         start(data)[1].read(data.samples[0][0])
+
+
+@pytest.mark.parametrize("upright", [False, True])
+def test_photographs_are_turned_only_if_the_dataset_turned_them(tmp_path, upright):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    for file in write_folders(tmp_path / "set", 4).glob("*/*"):
+        Image.open(file).copy().save(file, exif=exif)
+    how = {"loader": lambda path: ImageOps.exif_transpose(Image.open(path))} if upright else {}
+    data = ImageFolder(tmp_path / "set", transforms.Compose(NORMALIZE), **how)
+    model = ga.train(TINY, data, tmp_path / "run", backend="torch", **QUICK).model
+    images, labels = next(iter(torch.utils.data.DataLoader(data, 12)))
+    for given in (data.samples[0][0], Image.open(data.samples[0][0])):
+        torch.testing.assert_close(model.read_image(given)[0], images[0])
+    loss = torch.nn.functional.cross_entropy(model(images), labels).item()
+    assert evaluate(tmp_path / "run", data.root, backend="torch").loss == pytest.approx(loss, 1e-4)
+    assert read_torch_datasets(data, None).splits["train"].varies == upright  # a loader may draw
 
 
 def test_preprocessing_states_the_steps(tmp_path):

@@ -115,7 +115,8 @@ def _find_splits(root: Path, notes: list[str]) -> dict[str, Path]:
     others = [folder.name for folder in folders if folder not in splits.values()]
     inner = [folder.name for top in tops.values() for folder in _contents(top).folders]
     confirmed = len(set(inner)) < len(inner)  # two splits share a class
-    if not confirmed and (rivals := [name for name in others if not split_in(name)]):
+    rivals = [name for name in others if not _is_unlabelled_split(root / name)]
+    if rivals and not confirmed:
         split = splits.get("train") or next(iter(splits.values()))
         raise InputError(
             f"in {root}, {split.name!r} may be a class beside {listed(rivals)}, or a split with "
@@ -126,6 +127,13 @@ def _find_splits(root: Path, notes: list[str]) -> dict[str, Path]:
             f"Ignoring {listed(others)} in {root}: not train, val or test with class folders."
         )
     return tops
+
+
+def _is_unlabelled_split(folder: Path) -> bool:
+    split = split_in(folder.name)
+    return (
+        split is not None and split != "train" and not _contents(_unwrapped(folder, split)).folders
+    )
 
 
 def _classes(parent: Path, notes: list[str]) -> list[Path]:

@@ -118,9 +118,9 @@ class Batches:
     def _read_one(self, row: int) -> NDArray[Any]:
         if self.kept and row in self.kept:
             return self.kept[row]
-        view = self.preprocessing
-        image = view.interpret(self.images.open(row, view.decode_size), self.images.name(row))
+        view, name = self.preprocessing, self.images.name(row)
         in_memory = not isinstance(self.images, FileImages)
+        image = view.interpret(self.images.open(row) if in_memory else view.decode(name), name)
         pixels = self.crop(image) if self.crop else view.fit(image, in_memory)
         if self.kept is not None:
             self.kept[row] = pixels

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from graphattn.errors import InputError
 from graphattn.support.randomness import seed_all
@@ -23,6 +24,7 @@ HELD_BYTES = 2**30  # a split that is no larger, of one shape and never random, 
 TRIES = 4  # at getting the same image twice from a Dataset that shows no transform
 
 Names = tuple[str, ...]
+Call = tuple[Steps, Any, NDArray[Any], Any]  # a transform, its input, that as shown, and its result
 
 
 class Scan:
@@ -35,6 +37,8 @@ class Scan:
         fixed: Whether the Dataset is known to give the same images every time.
         held: Those images, if they are few enough and of one shape.
         steps: What the `transform` does, if there is one.
+        shown: Whether the `transform` gets each image as a viewer shows it: upright and in sRGB.
+        hidden: The classes of any Datasets within one of the caller's that has no `classes`.
         unrepeatable: An item that has randomness of its own, outside any `transform`.
     """
 
@@ -54,7 +58,9 @@ class Scan:
         self.steps: Steps | None = None
         self.unrepeatable: int | None = None
         self._names = {id(part): _names(part) for part in parts}
-        self._calls: list[tuple[Steps, Any, Any]] = []
+        self.hidden = {names for part in parts for names in _hidden_names(part)}
+        self.shown = True
+        self._calls: list[Call] = []
         with ExitStack() as undo:
             for part in parts:
                 if callable(transform := getattr(part, "__dict__", {}).get("transform")):
@@ -70,7 +76,9 @@ class Scan:
         values, label, given = read_item(self.origin, index)
         source = values
         if self._calls:
-            steps, source, result = self._calls[0]
+            steps, taken, source, result = self._calls[0]
+            if isinstance(taken, Image.Image) and taken.mode == "RGB" and self.shown:
+                self.shown = np.array_equal(source, np.asarray(taken))
             # Steps say it all only if they alone lead from bytes to the image, in every item.
             alone = len(self._calls) == 1 and source.dtype == np.uint8 and result is given
             self.steps = self.steps or Steps(steps.known)
@@ -111,19 +119,20 @@ class Scan:
 class _Watched:
     """Stands in for a `transform`, and lists each image that goes in with what comes out."""
 
-    def __init__(self, transform: Any, calls: list[tuple[Steps, Any, Any]]) -> None:
+    def __init__(self, transform: Any, calls: list[Call]) -> None:
         self._transform, self._steps, self._calls = transform, read_transform(transform), calls
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transform, name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        image = arguments[0] if arguments else keywords.get("image")
         try:
-            before = as_array(arguments[0] if arguments else keywords.get("image")).copy()
+            before = as_array(image).copy()
         except InputError:  # it takes a path, or a whole sample
             return self._transform(*arguments, **keywords)
         after = self._transform(*arguments, **keywords)
-        self._calls.append((self._steps, before, after))
+        self._calls.append((self._steps, image, before, after))
         return after
 
 
@@ -174,11 +183,21 @@ def _names(part: Any) -> Names:
     return tuple(class_name(str(name)) for name in classes)
 
 
+def _hidden_names(part: Any) -> Iterator[Names]:
+    if not (_names(part) or isinstance(part, Subset)):
+        wrapped = [
+            each for each in getattr(part, "__dict__", {}).values() if isinstance(each, Dataset)
+        ]
+        for inner in (inner for each in wrapped for inner in _parts(each)):
+            yield from [names] if (names := _names(inner)) else _hidden_names(inner)
+
+
 def _is_fixed(part: Any) -> bool:
     """Only its class can tell. No number of equal draws shows that the next is equal too."""
     if type(part) in (list, tuple, TensorDataset, Subset, ConcatDataset):
         return True
-    if not type(part).__module__.startswith("torchvision.datasets"):
+    makers = (type(part), getattr(part, "loader", type(part)))
+    if not all(str(getattr(each, "__module__", "")).startswith("torchvision.") for each in makers):
         return False
     steps = read_transform(part.transform) if part.transform else Steps()
     return steps.complete and not steps.random

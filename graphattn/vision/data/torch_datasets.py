@@ -22,10 +22,11 @@ from graphattn.vision.images.scale import Scales
 
 @dataclass(frozen=True, kw_only=True)
 class TorchData(Dataset):
-    """`origins` has the caller's Datasets, and `steps` what any transform of theirs does."""
+    """`origins` has the caller's Datasets, and the rest is as in `Scan`."""
 
     origins: list[Any]
     steps: Steps | None
+    shown: bool
 
     def in_bytes(self, stored: Scales | None = None) -> Self:
         """Its floats stay as it gives them."""
@@ -74,6 +75,7 @@ def read_torch_datasets(data: Any, classes: Sequence[str] | None) -> TorchData:
         {split: _images(scan, labels[split]) for split, scan in scans.items()},
         origins=origins,
         steps=steps[-1] if steps else None,  # validation's, as it has no augmentations
+        shown=all(scan.shown for scan in scans.values()),
     )
 
 
@@ -95,6 +97,12 @@ def _number(
     declared = [
         *dict.fromkeys(names for scan in scans.values() for names, _ in scan.labels if names)
     ]
+    hidden = {names for scan in scans.values() for names in scan.hidden}
+    if hidden and len({*hidden, *declared}) > 1:
+        raise InputError(
+            "the Datasets are made of ones whose classes differ, so their labels may not mean the "
+            "same; give each of your own an attribute `classes`, with the name of each label"
+        )
     if classes is None and not declared:
         return number_classes({s: [str(label) for _, label in scans[s].labels] for s in scans})
     first = next((names for names, _ in scans["train"].labels if names), ())

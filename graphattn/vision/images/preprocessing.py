@@ -40,6 +40,7 @@ class Preprocessing:
         resize: `bicubic`, or another of Pillow's filters.
         stretch: Whether the whole image is squeezed into the input's shape.
         bgr: Whether the model takes the channels in reverse order.
+        shown: Whether files are turned upright and into sRGB, which a Dataset may not have done.
         cropped: Images in memory of this size come from a Dataset that has made the crop.
     """
 
@@ -52,6 +53,7 @@ class Preprocessing:
     resize: str = "bicubic"
     stretch: bool = False
     bgr: bool = False
+    shown: bool = True
     cropped: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -87,7 +89,11 @@ class Preprocessing:
             crop=crop,
             scales=scales,
             cropped=cropped,
-            **{key: steps[key] for key in ("floats", "resize", "stretch", "bgr") if key in steps},
+            **{
+                key: steps[key]
+                for key in ("floats", "resize", "stretch", "bgr", "shown")
+                if key in steps
+            },
         )
 
     @classmethod
@@ -108,16 +114,17 @@ class Preprocessing:
         """The channels as Pillow names them, if it has a name for them."""
         return {1: "L", 3: "RGB"}.get(self.channels)
 
-    @property
-    def decode_size(self) -> int:
-        """The shorter side below which decoding at a reduced scale would lose detail."""
-        return 2 * max(self.size)
+    def decode(self, path: str | Path) -> Decoded:
+        """A file, at a scale that loses no detail of the model's input."""
+        return read_image(path, 2 * max(self.size), self.shown)
 
     def read(self, path: str | Path | Picture) -> Tensor:
         """A file, or an image in memory, as a `(1, channels, height, width)` input."""
         if isinstance(path, str | os.PathLike):
-            image = self.interpret(read_image(path, self.decode_size), str(path))
+            image = self.interpret(self.decode(path), str(path))
             return self.normalize(torch.tensor(self.fit(image))[None])
+        if isinstance(path, Image.Image) and not self.shown:
+            path = np.asarray(path.convert("RGB"))
         image = self.interpret(as_array(path))
         return self.normalize(torch.tensor(self.fit(image, in_memory=True))[None])
 

@@ -57,16 +57,18 @@ def suffixes() -> frozenset[str]:
     return frozenset({".avif", *(s for s in known if known[s] not in _NOT_DECODED)})
 
 
-def read_image(path: str | Path, at_least: int | None = None) -> Decoded:
-    """The first frame, `as_shown`.
+def read_image(path: str | Path, at_least: int | None = None, shown: bool = True) -> Decoded:
+    """The first frame, `as_shown` or else as torchvision reads it.
 
     With `at_least`, a large JPEG is decoded at a reduced scale that keeps both sides that long.
     """
     with opened(path) as file:
-        if _is_deep_colour(file):
-            return _deep_colour(file, path)
         if at_least:
             file.draft(file.mode, (at_least, at_least))
+        if not shown:
+            return file.convert("RGB")
+        if _is_deep_colour(file):
+            return _deep_colour(file, path)
         if file.format == "PNG" and "transparency" in file.info:
             scale = _TO_8_BITS.get(_layout(file))
             if scale:

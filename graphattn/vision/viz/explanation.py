@@ -27,7 +27,7 @@ _RED, _YELLOW = "#ff2d2d", "#ffd400"
 
 def backdrop(path: str | Path, preprocessing: Preprocessing) -> Image.Image:
     """The part of an image file that the model sees, in more detail where the file has more."""
-    image = read_image(path, _BACKDROP_SIDE)
+    image = read_image(path, _BACKDROP_SIDE, preprocessing.shown)
     if not isinstance(image, Image.Image):  # of more than 8 bits: shown from its least to its most
         image = as_picture(np.interp(image, (image.min(), image.max()), (0, 255)).astype(np.uint8))
     height, width = preprocessing.size

@@ -34,6 +34,7 @@ def choose_input(
     published = model.pretrained and not (transform or gives_floats(task))
     frames = published or ("floats" in model.steps and not read)
     steps |= _among(model.steps, *_SHAPE, *FRAMING * frames) | _among(known, *FRAMING)
+    steps["shown"] = not isinstance(task.dataset, TorchData) or task.dataset.shown
     if "mean" in model.steps:
         steps["channels"] = len(model.steps["mean"])
     steps |= _asked(config, steps, model, known) | _among(given, *_SHAPE, *FRAMING)
