@@ -1,20 +1,20 @@
-"""Routed DINOv2 beyond `graphattn bench`: fine-tuning and the pictures.
+"""Routed DINOv2 beyond `graphattn bench`: one large image, and the pictures.
 
-python -m benchmarks.routed training PHOTO
+python -m benchmarks.routed once PHOTO --size 2072
 python -m benchmarks.routed features PHOTO --output docs/routed-features.jpg
 python -m benchmarks.routed curve BENCH.json --output docs/routed-curve.png
 """
 
 import argparse
 import json
+import time
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 
 import graphattn as ga
-from graphattn.bench.pretrained import ViT
-from graphattn.support.timing import interleaved
+from graphattn.bench.pretrained import ViT, closeness
 
 
 def models(args):
@@ -22,23 +22,19 @@ def models(args):
     return vit, {"original": vit.net, "routed": ga.convert(vit.net)}
 
 
-def training(args):
+@torch.no_grad()
+def once(args):
+    """One pass of each, for sizes at which `graphattn bench` would take long."""
     vit, nets = models(args)
-    image = vit.read(args.file, (args.size, args.size))
-
-    def stepper(net):
-        optimizer = torch.optim.AdamW(net.train().parameters(), 1e-6)
-
-        def step():
-            vit.features(net, image).patches.square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return step
-
-    times = interleaved({name: stepper(net) for name, net in nets.items()}, "cpu", rounds=2)
-    for name, own in times.items():
-        print(f"{name}: {own.median:.1f} ± {own.spread:.1f} s, {times['original'].over(own):.2f}×")
+    vit.features(nets["routed"], vit.read(args.file, (40 * vit.patch[0],) * 2))  # it compiles
+    image, found, seconds = vit.read(args.file, (args.size, args.size)), {}, {}
+    for name, net in reversed(nets.items()):
+        start = time.perf_counter()
+        found[name] = vit.features(net, image)
+        seconds[name] = time.perf_counter() - start
+    patches, class_token = closeness(found["routed"], found["original"])
+    print(seconds, f"{seconds['original'] / seconds['routed']:.2f}×")
+    print(f"cosines: {patches:.3f} for the patches, {class_token:.3f} for the class token")
 
 
 @torch.no_grad()
@@ -83,7 +79,7 @@ def curve(args):
 
 
 def main():
-    tasks = {task.__name__: task for task in (training, features, curve)}
+    tasks = {task.__name__: task for task in (once, features, curve)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("file")

@@ -107,7 +107,7 @@ def text_families():
     """Those that read tokens. Of one that also reads images or sound, the part for text."""
     for model_type in MODEL_MAPPING_NAMES:
         config = transformers.CONFIG_MAPPING[model_type]
-        kind = transformers.MODEL_MAPPING.get(config, None)
+        kind = getattr(transformers, str(MODEL_MAPPING_NAMES[model_type]), None)
         real = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
         if real and "text_config" not in config.sub_configs:
             arguments = inspect.signature(kind.forward).parameters

@@ -25,7 +25,7 @@ except ImportError:
 
 NEW_TOKENS = 32
 ONE_PASS_FROM = 4096
-"""From so many tokens on, the pass that checks the results is the one that is timed."""
+"""From so many tokens on, the forward pass that checks the results is the one that is timed."""
 _WARM_UP_TOKENS = 1024
 _CLOCKED = "graphattn, clocked"
 
@@ -71,7 +71,9 @@ def _reading(target: str, default: Any, tokens: int, setup: Setup) -> Contest:
     transformers.AttentionInterface.register(_CLOCKED, clocked)
     transformers.AttentionMaskInterface.register(_CLOCKED, make_mask)
     ours, clocking = _twin(default, OURS), _twin(default, _CLOCKED)
-    ids, one_pass = _random_tokens(default, tokens, setup), tokens >= ONE_PASS_FROM
+    # The first backward pass would also pay for the memory that all later ones reuse.
+    rounds = 3 if tokens < ONE_PASS_FROM else int(setup.train)
+    ids, one_pass = _random_tokens(default, tokens, setup), rounds == 0
 
     def read(model: Any, ids: Tensor = ids) -> Tensor:
         body = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
@@ -107,7 +109,7 @@ def _reading(target: str, default: Any, tokens: int, setup: Setup) -> Contest:
         title += f"; eager attention is left out, as one layer's scores take {scores / 1e9:.0f} GB"
     else:
         contestants.append(Contestant(name, functools.partial(read, default), leaves))
-    return Contest(title, contestants, 1e-3, rounds=0 if one_pass else 3, memory=False)
+    return Contest(title, contestants, 1e-3, rounds=rounds, memory=False)
 
 
 def _generating(target: str, default: Any, tokens: int, setup: Setup) -> Contest:
