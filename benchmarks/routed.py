@@ -69,9 +69,8 @@ def curve(args):
     for kind, points in lines.items():
         speeds, cosines, names = zip(*sorted(points), strict=True)
         plot.plot(speeds, cosines, "o-", label=kind)
-        for turn, (name, *place) in enumerate(zip(names, speeds, cosines, strict=True)):
-            offset = (0, 7 if turn % 2 == 0 else -14)
-            plot.annotate(name, place, offset, textcoords="offset points", ha="center", fontsize=8)
+        for name, *place in zip(names, speeds, cosines, strict=True):
+            plot.annotate(name, place, (6, 3), textcoords="offset points", fontsize=8)
     plot.set(xlabel="speed, against the original", ylabel="cosine with the original's patches")
     plot.margins(0.1)
     plot.legend(loc="lower left")

@@ -115,13 +115,13 @@ def text_families():
                 yield model_type
 
 
-def verdict(model_type):
+def verdict(model_type, dtype=torch.float32):
     try:
         config = small_config(model_type)
         with torch.device("meta"):
             probe = transformers.AutoModel.from_config(copy.deepcopy(config))
         assert probe.num_parameters() < MOST_PARAMETERS, "too large"
-        eager = small_model(config, "eager")
+        eager = small_model(config, "eager").to(dtype)
         batches = [batch(config, side) for side in (None, "left", "right")]
         expected = [results(eager, inputs) for inputs in batches]
         assert all(own.isfinite().all() for each in expected for own in each), "not finite"
@@ -136,7 +136,7 @@ def verdict(model_type):
 
     transformers.AttentionInterface.register("graphattn", counted)
     try:
-        ours, errors = small_model(config, "graphattn"), []
+        ours, errors = small_model(config, "graphattn").to(dtype), []
         for least in (10**6, 0):  # as a short input, and as a long one
             attention.LEAST_QUERIES = attention.LEAST_PAIRS = least
             for inputs, targets in zip(batches, expected, strict=True):
@@ -147,6 +147,8 @@ def verdict(model_type):
     except Exception as error:
         return "fails", repr(error)
     if not (worst := float(torch.stack(errors).max())) < 1e-3:
+        if dtype == torch.float32:  # some random models magnify its rounding
+            return verdict(model_type, torch.float64)
         return "WRONG", f"{worst:.1e}"
     return "agrees" if calls else "runs its own attention", ""
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from families import small_config, small_model
 from PIL import Image
 
 from graphattn.cli import main
@@ -50,3 +51,14 @@ def test_mistakes(bench, flags, message):
     code, _, said = bench(*flags)
     assert code == 2
     assert message in " ".join(said.split())
+
+
+def test_a_text_model_is_timed_against_its_default_attention(tmp_path, capsys):
+    small_model(small_config("mistral"), "sdpa", hf.AutoModelForCausalLM).save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        main(f"bench hf/{tmp_path} --tokens 512 --train --seconds 0 --json".split())
+    reading, generating = (table["results"] for table in json.loads(capsys.readouterr().out))
+    assert [row["name"] for row in reading + generating] == ["graphattn", "sdpa"] * 2
+    assert all(row["backward"]["median_ms"] > 0 for row in reading)
+    assert reading[0]["paths"]
+    assert "of its forward pass" in reading[0]["notes"][0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -114,8 +115,8 @@ class Routed(nn.Module):
         if self.quick_vote:
             q, tiles = q * SHARPENING, tiles[:, _VOTERS]
         members, ranking = dispatch.route(Question(q, k, mask, sensor_mask, tiles, leaders, size))
-        choice = {"members": members, "ranking": ranking, "picks": picked}
-        return Graph(Routes(**sides | choice, tolerance=self.tolerance, budgets=[]))
+        choice: dict[str, Any] = {"members": members, "ranking": ranking, "picks": picked}
+        return Graph(Routes(**sides, **choice, tolerance=self.tolerance, budgets=[]))
 
     def _count(self, cells: int) -> int:
         """How many of `cells` keys are heard one by one, before any check."""
