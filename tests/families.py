@@ -6,6 +6,7 @@ python tests/families.py [MODEL_TYPE...]
 import collections
 import copy
 import inspect
+import re
 import sys
 import warnings
 
@@ -32,12 +33,13 @@ SMALL = {
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads num_local_experts
         decoder_attention_heads num_experts n_routed_experts moe_num_experts""",
     2: """num_key_value_heads num_experts_per_tok moe_k moe_topk num_hidden_layers n_layer n_layers
-        num_layers encoder_layers decoder_layers num_decoder_layers depth""",
-    1: "n_group topk_group first_k_dense_replace n_shared_experts",
+        num_layers encoder_layers decoder_layers num_decoder_layers depth attn_layer_period""",
+    1: "n_group topk_group first_k_dense_replace n_shared_experts attn_layer_offset",
     0: "num_kv_shared_layers",
 }
 SIZES = {name: size for size, names in SMALL.items() for name in names.split()}
 NEEDED = "vocab_size head_dim sliding_window num_experts_per_tok n_routed_experts n_shared_experts"
+NEEDED += " num_key_value_heads"
 DERIVED = "per_layer_config", "out_features", "out_indices", "mamba_d_head"
 
 
@@ -61,9 +63,14 @@ def shrunk(settings):
         small |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in small else {})
     if "attn_layer_indices" in small:
         small["attn_layer_indices"] = [1]
-    if "rope_theta" in small and "mrope_section" in small:
-        turned = int(8 * small.get("partial_rotary_factor", 1))
-        small["mrope_section"] = [turned // 4, turned // 4, turned - turned // 4 * 2]
+    rope = small.get("rope_parameters") or {}
+    if "mrope_section" in rope or re.search(
+        r"_vl_|glm(4v|_ocr|_image)", small.get("model_type", "")
+    ):
+        turned = int(8 * rope.get("partial_rotary_factor", 1))
+        rope["mrope_section"] = [turned // 4, turned // 4, turned - turned // 4 * 2]
+    if small.get("pad_token_id", 0) is None:
+        small["pad_token_id"] = 0
     return small
 
 
