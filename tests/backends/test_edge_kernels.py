@@ -102,6 +102,20 @@ def test_every_score_agrees_with_the_reference(backend):
         assert_agrees(compute, leaves, backend)
 
 
+def test_a_normalised_sum_has_every_derivative():
+    graph, v = skewed()[0], torch.randn(2, 2, SENSORS, 8, requires_grad=True)
+    matrix = graph.to_dense()
+    matrix = matrix / (matrix.sum(1, keepdim=True) * matrix.sum(0)).clamp(min=1).sqrt()
+
+    def derivatives(total):
+        (slope,) = torch.autograd.grad(total(v).pow(3).sum(), v, create_graph=True)
+        some = torch.autograd.functional.jacobian(lambda v: total(v)[0, 0, 1], v, vectorize=True)
+        return total(v), slope, torch.autograd.grad(slope.sum(), v), some
+
+    found = derivatives(lambda v: ga.weighted_sum(graph, v, normalise=True))
+    torch.testing.assert_close(found, derivatives(matrix.matmul), rtol=1e-4, atol=1e-4)
+
+
 def test_what_nobody_hears_reaches_nothing():
     graph, edges = skewed(weighted=True)
     leaves, each = calls(graph, edges, 2, 2, 2, 16, 0)

@@ -22,21 +22,17 @@ from graphattn.core.backends.numba.edge_features import (
 from graphattn.core.backends.numba.edge_steps import (
     Features,
     Heard,
-    Ints,
     Sieve,
     at,
     rows_from,
     rows_of,
 )
-from graphattn.core.backends.numba.gathered import Rows, add_dots, mix, scatter, spread
+from graphattn.core.backends.numba.gathered import Rows, add_dots, scatter, spread
 from graphattn.core.backends.numba.job import IntsAt, Scratch, matrix_of
 from graphattn.core.backends.numba.simd import LINE, Floats, inlined, prefetch, step
 
 NO_SCORE, DOT, TERMS, LEAKY = range(4)
 """`TERMS` is `LEAKY` for queries and keys of one number."""
-
-_NODE_COST = 8
-"""A node takes as long as so many edges."""
 
 
 class Job(NamedTuple):
@@ -131,15 +127,9 @@ def forward(jobs: Any, task: int) -> None:
     numbers, room = _scratch(job, task)
     for index in _share(job, task):
         run = _run(job, index)
-        changed = job.score or job.softmax or job.update_keys.dim or steps.sifts(run.sieve)
-        weights_are_ready = job.values.dim and not changed
         for node in range(run.first, run.stop):
             _fetch(job, node, (run.keys.rows, run.v.rows))
             heard = steps.listen(room.lists, job.starts, job.sensors, node, run.sieve)
-            if weights_are_ready:
-                own = at(run.values, heard.first)
-                mix(at(run.out, node), room.zeros, own, run.v.rows, heard.sensors)
-                continue
             weights = _weigh(numbers, heard, job, run, node, room)
             if job.v.dim:
                 mix_source(at(run.out, node), weights, run.v, heard, room)
@@ -288,8 +278,8 @@ def _run(job: Job, index: int) -> _Run:
         sample,
         head,
         part,
-        _cut(job.starts, job.updates, part, job.parts),
-        _cut(job.starts, job.updates, part + 1, job.parts),
+        steps.cut(job.starts, job.updates, part, job.parts),
+        steps.cut(job.starts, job.updates, part + 1, job.parts),
         Sieve(
             rows_of(job.real_updates, sample, head),
             rows_of(job.real_sensors, sample, head),
@@ -313,17 +303,3 @@ def _source(
 ) -> Source:
     own = rows_of(rows, sample, head)
     return Source(own, rows_of(matrix, sample, head), rows_of(columns, sample, head), features)
-
-
-@step
-def _cut(starts: Ints, nodes: int, part: int, parts: int) -> int:
-    """The first node of a part, by bisection."""
-    work = (starts[nodes] + _NODE_COST * nodes) * part // parts
-    low, high = 0, nodes
-    while low < high:
-        middle = (low + high) // 2
-        if starts[middle] + _NODE_COST * middle < work:
-            low = middle + 1
-        else:
-            high = middle
-    return low

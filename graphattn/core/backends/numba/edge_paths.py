@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Leaky
 from graphattn.core.backends.inputs import call_fields, edge_values
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.backends.numba import edges
+from graphattn.core.backends.numba import edges, fixed_sum
 from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, NO_SCORE, TERMS
-from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.edges import Edges
-from graphattn.core.tensors.tracing import is_eager
 
 KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, edges.new_results)
 
@@ -20,6 +17,8 @@ KERNEL = Kernel("cpu_edges", edges.Inputs, edges.forward, edges.backward, edges.
 def run(call: Call) -> Tensor:
     form, score = call.form, call.score
     assert isinstance(form, Edges)
+    if fixed_sum.suits(call):
+        return fixed_sum.run(call)
     if isinstance(score, Additive):
         ends = score.update[..., None], score.sensor[..., None]
         call = call._replace(score=Leaky(*ends, None, NEGATIVE_SLOPE, score.on_edges))
@@ -30,24 +29,11 @@ def run(call: Call) -> Tensor:
     inputs = edges.Inputs(
         starts=starts,
         sensor=sensor,
-        transposed=_transposed(form) if form.lasting and call.v.requires_grad else [],
         values=edge_values(call),
         exists=form.kept,
         **fields,
     )
     return KERNEL(inputs, call)
-
-
-def _transposed(form: Edges) -> list[Tensor]:
-    def plan() -> list[Tensor]:
-        sensor, update = form.edge_list(torch.device("cpu"))
-        turned = sorted_edges(torch.stack([update, sensor]), form.updates, form.sensors)
-        assert form.values is not None
-        assert turned.place is not None
-        values = form.values.index_select(0, turned.place)[None, None]
-        return [*turned.by_update(form.sensors, sensor.device), values]
-
-    return form.edges.plans.get("transposed", plan) if is_eager() else []
 
 
 def _of_score(call: Call) -> dict[str, Any]:

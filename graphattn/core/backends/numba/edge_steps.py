@@ -40,6 +40,8 @@ from graphattn.core.backends.numba.simd import (
 Ints = Any
 """A pointer to integers."""
 
+_NODE_COST = 8
+"""A node takes as long as so many edges."""
 _LEAST = float(np.finfo(np.float32).min)
 
 
@@ -124,7 +126,7 @@ def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) ->
     length, heard, edges = starts[node + 1] - first, skip(sensors, first), room.counting
     if not _passes(sieve.real_updates, node):
         length = 0
-    if sifts(sieve):
+    if sieve.real_sensors.dim or sieve.kept.dim or not sieve.self_loops:
         unheard, live = -1 if sieve.self_loops else node, 0
         for edge in range(length):
             sensor = heard[edge]
@@ -134,11 +136,6 @@ def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) ->
         length, heard, edges = live, room.sensors, room.edges
     heads = room.heads
     return Heard(Listed(heard, length, heads), Listed(edges, length, heads), first, length * heads)
-
-
-@step
-def sifts(sieve: Sieve) -> bool:
-    return sieve.real_sensors.dim + sieve.kept.dim > 0 or not sieve.self_loops
 
 
 @step
@@ -251,3 +248,17 @@ def multiply(out: Floats, numbers: Floats, factors: Floats, count: int) -> None:
 def rescale(numbers: Floats, count: int, factor: float) -> None:
     for i in range(0, count, WIDTH):
         store(numbers, i, factor * load(numbers, i))
+
+
+@step
+def cut(starts: Ints, nodes: int, part: int, parts: int) -> int:
+    """The first node of a part, by bisection."""
+    work = (starts[nodes] + _NODE_COST * nodes) * part // parts
+    low, high = 0, nodes
+    while low < high:
+        middle = (low + high) // 2
+        if starts[middle] + _NODE_COST * middle < work:
+            low = middle + 1
+        else:
+            high = middle
+    return low

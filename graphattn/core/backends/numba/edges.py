@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ _EDGES_AHEAD = 32
 _FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
 """Each part costs the backward pass one more gradient of the sensors."""
-_DENSE = 16
+_DENSE = 48
 """From so many edges a sensor, it pays to copy each task's heads next to each other."""
 _FEW_EDGES = 2**14
 
@@ -45,8 +45,6 @@ class Inputs(CallInputs):
     starts: Tensor
     """Where each update node's edges start in `sensor`, and where the last node's end."""
     sensor: Tensor
-    transposed: Sequence[Tensor]
-    """For a sum with fixed weights, any `starts`, `sensor` and `values` of the reversed edges."""
     values: Tensor | None
     """Each edge's weight, or what is added to its score."""
     exists: Tensor | None
@@ -75,9 +73,6 @@ def forward(x: Inputs) -> list[Tensor]:
 def backward(
     x: Inputs, d_out: Tensor, kept: Sequence[Tensor], wanted: Collection[str]
 ) -> dict[str, Any]:
-    if x.transposed:  # then no task needs sums of its own
-        starts, sensor, values = x.transposed
-        return {"v": forward(replace(x, v=d_out, starts=starts, sensor=sensor, values=values))[0]}
     walk = _Walk(x, backward=True)
     names = set(wanted)
     if x.q is not None and (names & _OF_SCORES or ("v" in names and x.k is None)):
