@@ -33,7 +33,7 @@ _EDGES_AHEAD = 32
 _FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
 """Each part costs the backward pass one more gradient of the sensors."""
-_DENSE = 48
+_DENSE = 16
 """From so many edges a sensor, it pays to copy each task's heads next to each other."""
 _FEW_EDGES = 2**14
 
