@@ -168,8 +168,12 @@ def _normalisation(stated: Mapping[str, Any]) -> dict[str, Any]:
     if stated.get("include_top"):
         std = std * stated["image_std"]
     factor = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
-    mean, std = (tuple((each / round(255 * factor, 6)).tolist()) for each in (mean, std))
-    return {"mean": mean, "std": std, "bgr": bool(stated.get("do_flip_channel_order"))}
+    white = round(255 * factor, 6)
+    return {
+        "mean": tuple((mean / white).tolist()),
+        "std": tuple((std / white).tolist()),
+        "bgr": bool(stated.get("do_flip_channel_order")),
+    }
 
 
 def backbone(name: str) -> nn.Module:

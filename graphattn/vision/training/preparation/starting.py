@@ -41,8 +41,9 @@ def untrained(config: Config, options: dict[str, Any], task: Task, given: Steps)
 
 
 def _build(config: Config, options: dict[str, Any], task: Task, view: Preprocessing) -> Any:
-    shape = {"num_classes": len(task.classes), "img_size": view.size, "in_chans": view.channels}
-    return build_model(**options | shape, backend=config.backend)
+    sizes = {"num_classes": len(task.classes), "img_size": view.size, "in_chans": view.channels}
+    settings: dict[str, Any] = options | sizes
+    return build_model(**settings, backend=config.backend)
 
 
 def _natural_size(name: str, own: tuple[int, int]) -> tuple[int, int]:
