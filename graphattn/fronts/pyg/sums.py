@@ -116,7 +116,7 @@ class GCNConv(Fused, pyg.GCNConv):  # type: ignore[misc]
             degree = form.edges.by_update(nodes, x.device)[0].diff().to(dtype)[:, None]
         else:
             degree = _sum(x.new_ones(nodes, 1, dtype=dtype), graph, weights)
-        scale = degree.masked_fill(degree == 0, torch.inf).rsqrt()
+        scale: Tensor = degree.masked_fill(degree == 0, torch.inf).rsqrt()
         return scale * _sum(scale * x, graph, weights)
 
     def _normalised(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None) -> Any:
