@@ -116,6 +116,7 @@ def text_families():
         config = transformers.CONFIG_MAPPING[model_type]
         kind = getattr(transformers, str(MODEL_MAPPING_NAMES[model_type]), None)
         real = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        real = real and model_type != "vits"  # with random weights, it speaks without end
         if real and "text_config" not in config.sub_configs:
             arguments = inspect.signature(kind.forward).parameters
             if kind.main_input_name == "input_ids" and "input_ids" in arguments:
