@@ -156,7 +156,7 @@ class LazyMask(Tensor):
     @staticmethod
     def of(rule: Rule) -> "LazyMask":
         nothing = torch.full((), math.nan, dtype=rule.dtype, device=rule.device)
-        mask: LazyMask = nothing.expand(rule.shape).as_subclass(LazyMask)
+        mask: LazyMask = Tensor._make_subclass(LazyMask, nothing.expand(rule.shape))
         mask.rule = rule
         return mask
 
@@ -174,21 +174,19 @@ class LazyMask(Tensor):
         kwargs = kwargs or {}
         if func in _COPIES:
             return args[0]
-        if func in _FACTS or func is Tensor.to:
+        if func.__name__ in _MAY_READ_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 result = func(*args, **kwargs)
-            if func is not Tensor.to or result is args[0]:
+            if result is args[0] or not isinstance(result, Tensor):
                 return result
         args, kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
         return func(*args, **kwargs)
 
 
-_PROPERTIES = "shape", "ndim", "dtype", "device", "requires_grad"
 _COPIES = {Tensor.contiguous, Tensor.detach}
-_FACTS = {
-    *(Tensor.size, Tensor.dim, Tensor.is_floating_point),
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(getattr(Tensor, name).__set__ for name in _PROPERTIES),
+_MAY_READ_NO_VALUES = {
+    *("__get__", "__set__", "to", "size", "dim", "numel", "is_floating_point"),
+    *("stride", "storage_offset", "is_contiguous", "_is_view", "untyped_storage"),  # for a compiler
 }
 
 
