@@ -37,7 +37,7 @@ def _no_kernel_runs(monkeypatch):
         ({"graph": ga.TopK(2)(X[:, :2], X[:, :2])}, r"\(2, 2\) but v has \(2, 3\)"),
         (
             {"graph": ga.TopK(2)(X, X), "bias": torch.zeros(3, 45, 45)},
-            "only the graph of a pattern",
+            "only a pattern, or a mask for each sample",
         ),
         ({"backend": "numa"}, "unknown back end 'numa'.*Did you mean 'numba'"),
         ({"dropout": 1.0}, "got 1.0"),
