@@ -83,6 +83,7 @@ def test_a_routed_vit_keeps_the_budgets_that_its_example_needs(tmp_path, monkeyp
     exported, as_onnx = [], exporting._as_onnx
     monkeypatch.setattr(exporting, "_as_onnx", lambda own: exported.append(own) or as_onnx(own))
     session = onnxruntime.InferenceSession(export(tmp_path, examples=[example]).path)
+    assert "TopK" in {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
     assert builders_of(exported[0].model)[0].exact == budgets.max()
     logits = session.run(None, {"images": view.read(example).numpy()})[0]
     np.testing.assert_allclose(logits, exported[0].model(view.read(example)).detach(), atol=1e-2)

@@ -55,6 +55,8 @@ class Rule:
 
     def additive(self) -> Tensor | None:
         """The mask that eager attention would get, which every model understands."""
+        if self.is_full and self.allow_is_bidirectional_skip and self.attention_mask is None:
+            return None  # transformers would export a matrix of zeros, which rules out routing
         if not self.is_full or (real := self.padding()) is None:
             mask: Tensor | None = hf.eager_mask(**self._arguments())
             return mask
