@@ -55,6 +55,7 @@ SCORES = {
 UNCOMPILABLE = {
     "calls erf": lambda s, b, h, i, j: torch.erf(s) + slopes[h],
     "indexes a tensor": lambda s, b, h, i, j: s + table[:, j].sum(),
+    "computes with a whole tensor": lambda s, b, h, i, j: s + slopes.type_as(s)[h].type_as(table),
     "computes in torch.float64": lambda s, b, h, i, j: (s.to(torch.float64) / 3).float(),
 }
 
@@ -273,7 +274,7 @@ class Rounding(torch.autograd.Function):
         ({"score_mod": lambda s, b, h, i, j: math.tanh(s)}, "no single value"),
         ({"score_mod": lambda s, b, h, i, j: None}, "must return a tensor"),
         ({"score_mod": lambda s, b, h, i, j: Rounding.apply(s)}, "autograd.Function"),
-        ({"score_mod": lambda s, b, h, i, j: s + slopes}, r"each axis of its shape, \(4,\)"),
+        ({"score_mod": lambda s, b, h, i, j: s + slopes}, r"one number for each pair"),
         ({"score_mod": 3}, "must be a function"),
         ({"sinks": torch.zeros(1)}, r"\(heads,\) = \(4,\), got \(1,\)"),
     ],

@@ -24,7 +24,9 @@ class Step(NamedTuple):
     slot: int
     """Its place among the arguments, or in `Traced`'s tensors, numbers or objects."""
     note: Any
-    """A tensor's dtype and axes, a number's type, a constant, or a call's keywords."""
+    """A number's type, a constant, a call's keywords, or a tensor's dtype, its number of axes and
+    whether it holds one number.
+    """
 
 
 class Traced(NamedTuple):

@@ -93,7 +93,7 @@ class _Tape:
         """Floats take the score's precision, so that all back ends round alike."""
         if x.is_floating_point() and self.dtypes[0].is_floating_point:
             x = x.to(self.dtypes[0])
-        self.device, note = self.device or x.device, (str(x.dtype), x.ndim)
+        self.device, note = self.device or x.device, (str(x.dtype), x.ndim, x.numel() == 1)
         return self.step("tensor", (), _added(self.tensors, x.to(self.device)), note)
 
     def _constant(self, x: Any) -> "Value":
@@ -110,7 +110,10 @@ def _added(items: list[Any], item: Any) -> int:
 def _as_tensor(x: Any, device: Device) -> Any:
     if isinstance(x, Value):
         return x
-    return (x if isinstance(x, Tensor) else torch.tensor(x, device=device)).reshape(())
+    x = x if isinstance(x, Tensor) else torch.tensor(x, device=device)
+    if x.numel() != 1:
+        raise InputError(f"a score or mask is one number for each pair, got shape {tuple(x.shape)}")
+    return x.reshape(())
 
 
 def _indexed(x: Any, key: Any) -> Any:
@@ -163,6 +166,8 @@ class Value:
             return getattr(x, plain)(*args, **named)
 
         def method(*args: Any, **named: Any) -> "Value":
+            if plain in ("to", "type_as") and args and isinstance(args[0], Tensor):
+                return self.to(args[0].dtype)  # type: ignore[no-any-return]
             result = self.tape.call(_METHODS.get(plain, plain), replayed, (self, *args), named)
             if plain != name:  # in place
                 self.number = result.number

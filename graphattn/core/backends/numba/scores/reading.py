@@ -43,6 +43,8 @@ class Captured:
 
     number: int
     dtype: torch.dtype
+    is_single: bool
+    """Whether it holds one number."""
     address: Any
     gradient: Any
     """The address of this task's own sums, or None."""

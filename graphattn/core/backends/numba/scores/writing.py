@@ -148,9 +148,10 @@ class _Writer:
         return FUNCTIONS[step.op](*unnamed, **named)
 
     def _single(self, x: Any) -> Any:
-        """A tensor with axes, such as a `Parameter` of shape `(1,)`, can only hold one number."""
+        """A tensor with axes is a number if it holds one, as a `Parameter` of shape `(1,)` does."""
         while isinstance(x, Captured):
-            self.loop.faults.append((1 + x.number, x.sizes[0] > 1))
+            if not x.is_single:
+                raise Uncompilable("computes with a whole tensor")
             x = self._read_if_whole(x.indexed(self.loop.constant(0)))
         return x
 
@@ -172,13 +173,14 @@ class _Writer:
         word, most = (b.trunc(word, INT), SMALL) if kind == "int" else (word, UNBOUNDED)
         return Lanes(self.loop, everywhere(b, word), torch.int64, most, weak=True)
 
-    def _captured(self, number: int, dtype: str, axes: int) -> Captured:
+    def _captured(self, number: int, dtype: str, axes: int, is_single: bool) -> Captured:
         b = self.loop.before
         address, sums, bytes_a_task = (self._parameter() for _ in range(3))
         own_sums = b.add(sums, b.mul(bytes_a_task, self.given["task"]))
         return Captured(
             number=number,
             dtype=_dtype(dtype),
+            is_single=is_single,
             address=address,
             gradient=own_sums if number in (self.learning or ()) else None,
             sizes=[self._number("int") for _ in range(axes)],
