@@ -157,6 +157,7 @@ def test_a_graph_too_large_for_the_cache_keeps_only_its_inputs(threads):
 
 
 @pytest.mark.parametrize("op", ["dot", "gat", "gatv2", "gcn", "gin"])
+@pytest.mark.slow
 def test_auto_takes_it_and_it_compiles_whole(op):
     graph, _ = skewed(UPDATES, weighted=True)
     layer, x = ga.GraphAttention(24, 2, graph, op), torch.randn(2, UPDATES, 24, requires_grad=True)

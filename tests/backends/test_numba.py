@@ -174,6 +174,7 @@ def test_forked_loader_workers(layer, threads):
     torch.testing.assert_close(torch.cat(list(loader)), expected)
 
 
+@pytest.mark.slow
 def test_compiles_without_a_graph_break(layer):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
@@ -288,6 +289,7 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
 
 
 @pytest.mark.parametrize("width", [4, 8, 16])
+@pytest.mark.slow
 def test_other_vector_widths(width):
     from graphattn.core.backends.numba.simd import WIDTH
 
@@ -313,6 +315,7 @@ print(value.value)
 """
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_fresh_damaged_or_out_of_reach(tmp_path):
     script, cache = tmp_path / "kernel.py", tmp_path / "cache"
     script.write_text(SMALL_KERNEL)
@@ -339,6 +342,7 @@ def test_a_cache_that_is_fresh_damaged_or_out_of_reach(tmp_path):
     assert compiles(NUMBA_CACHE_DIR=nowhere, XDG_CACHE_HOME=nowhere, HOME=nowhere)
 
 
+@pytest.mark.slow
 def test_the_first_call_keeps_torchs_threads_and_the_work_queue_takes_turns():
     python(
         """
@@ -376,7 +380,17 @@ def test_memory_is_reused_only_after_every_view_of_a_result_is_gone():
 def test_idle_memory_is_bounded(monkeypatch):
     from graphattn.core.backends.numba import pool
 
+    ga.empty_cache()
     monkeypatch.setattr(pool, "MOST_IDLE_BYTES", 3 * pool.LEAST_BYTES)
     held = [pool.new_features(torch.empty(1, 1, 2**14, 16)) for _ in range(5)]
     del held
     assert len(pool._idle) == 3
+
+
+def test_a_thousand_sizes_leave_a_few_idle_blocks():
+    from graphattn.core.backends.numba import pool
+
+    ga.empty_cache()
+    for rows in range(1024, 2024):
+        pool.new_floats(rows, 256)
+    assert len(pool._idle) <= 2

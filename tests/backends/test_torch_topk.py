@@ -59,6 +59,7 @@ def test_a_second_derivative(monkeypatch):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="older compilers cannot follow a layer")
+@pytest.mark.slow
 def test_it_compiles_whole():
     layer = ga.GraphAttention(8, 2, ga.TopK(0.4), "gcn", backend="torch")
     x = torch.randn(2, 2, 3, 8, requires_grad=True)
