@@ -8,7 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-EXTRAS = ("timm", "transformers", "onnx", "tensorboard")
+EXTRAS = ("timm", "onnx", "tensorboard")
 
 
 def main() -> None:

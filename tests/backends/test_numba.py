@@ -394,3 +394,12 @@ def test_a_thousand_sizes_leave_a_few_idle_blocks():
     for rows in range(1024, 2024):
         pool.new_floats(rows, 256)
     assert len(pool._idle) <= 2
+
+
+def test_the_cache_key_covers_a_constant_from_outside_the_kernels_folder(monkeypatch):
+    from graphattn.core.backends.numba import block_kernels, compiling, strips
+
+    version = compiling._version.__wrapped__
+    before = version(block_kernels.__name__)
+    monkeypatch.setattr(strips, "NEGATIVE_SLOPE", 0.3)
+    assert version(block_kernels.__name__) != before

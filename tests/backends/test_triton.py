@@ -146,7 +146,7 @@ def test_compiles_without_a_graph_break(device, graph, op):
 def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
     from graphattn.core.backends.triton import tile_paths
 
-    graph, given = ga.Graph.full(5), []
+    graph, given, kernel = ga.Graph.full(5), [], tile_paths.SOFTMAX
     q, k, v = (scattered(1, heads, 5, 16, layout=heads + 1, device=device) for heads in (2, 1, 1))
     edges = torch.rand(2, 25, device=device, requires_grad=True)
     for name in ("SOFTMAX", "LINEAR"):
@@ -159,7 +159,7 @@ def test_the_operators_describe_themselves_truly(device, use, monkeypatch):
         "sum": lambda: ga.weighted_sum(graph, v, weights=edges, backend="triton"),
         "scores": lambda: ga.edge_scores(graph, q, k, backend="triton"),
     }[use]()
-    (inputs,), operators = given, torch.ops.graphattn
+    inputs, operators = kernel.arguments(*given), torch.ops.graphattn
     wanted = {"dot": "q k v on_pairs", "additive": "terms v on_pairs", "sum": "v on_pairs"}
     with torch.no_grad():
         torch.library.opcheck(operators.triton_tiles, tuple(inputs), test_utils="test_faketensor")
