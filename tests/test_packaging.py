@@ -82,7 +82,7 @@ def test_the_wheel_trains_beside_a_users_own_patterns_and_cli(tmp_path):
     (work / "cli.py").write_text("raise SystemExit('this is not the command line')")
     (work / "patterns.py").write_text("from graphattn.patterns import cross\nmine = cross(1)")
     images, labels = np.random.default_rng(0).integers(256, size=(8, 8, 8)), np.arange(8) % 2
-    np.savez(work / "d.npz", x_train=images, y_train=labels, x_val=images, y_val=labels)
+    np.savez(work / "d.npz", x_train=images, y_train=labels, x_val=255 - images, y_val=labels)
     where = python(
         "-c", "import graphattn.cli as c; print(c.__file__)", cwd=work, PYTHONPATH=str(site)
     )

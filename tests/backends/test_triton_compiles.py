@@ -26,7 +26,7 @@ LAYERS = {
         {"graph": ga.KNN(9), "op": "gat", "dtype": "float16", "dropout": 0.1, "mask": True},
     ],
     90: [
-        {"graph": ga.Routed(), "op": "dot", "dim": 64, "global_tokens": 1},
+        {"graph": ga.Routed(512), "op": "dot", "dim": 64, "global_tokens": 1},
         {"graph": "cross", "op": "gin", "dtype": "float32", "dim": 70},
         {"graph": EDGES, "op": "gcn"},
         {"graph": ga.TopK(3, within="cross"), "op": "dot"},
