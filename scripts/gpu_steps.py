@@ -111,7 +111,8 @@ def train(model: str, precision: str, machine: Machine, folder: Path) -> Result:
         import numpy as np
 
         images, labels = np.random.default_rng(0).integers(256, size=(2, 4, 4)), np.arange(2)
-        np.savez(folder / "tiny.npz", x_train=images, y_train=labels, x_val=images, y_val=labels)
+        others = 255 - images
+        np.savez(folder / "tiny.npz", x_train=images, y_train=labels, x_val=others, y_val=labels)
         flags += ["--data", str(folder / "tiny.npz"), "--epochs", "1"]
         flags += [word for each in ONE_LAYER[model] for word in ("--set", f"model.{each}")]
     code, _, paths = _command("train", *flags, *machine.flags(), "--output", str(folder / "run"))
