@@ -226,7 +226,15 @@ def test_what_convert_refuses(options, message):
         ga.convert(pair("bert")[1], **options)
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt"])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["bert", "mistral"])
+def test_a_trace_is_refused(family):
+    ids = torch.ones(1, 9, dtype=torch.long)
+    with pytest.raises(InputError, match=r"torch\.jit\.trace is not supported"):
+        torch.jit.trace(pair(family)[0], (ids, ids), strict=False)
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt", "git"])
 def test_a_model_without_the_interface_is_refused_by_name(family):
     config, message = small_config(family), "Model does not use transformers' attention interface"
     with pytest.raises(InputError, match=message):

@@ -39,12 +39,16 @@ def pinned(sizes: Iterable[int]) -> tuple[int, ...]:
     return tuple(plain)
 
 
-def _check_fixed(size: Any) -> None:
+def refuse_jit_trace() -> None:
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise InputError(
             "torch.jit.trace is not supported; use torch.export, torch.compile or "
             "torch.onnx.export(..., dynamo=True)"
         )
+
+
+def _check_fixed(size: Any) -> None:
+    refuse_jit_trace()
     if is_exporting() and not torch.fx.experimental.symbolic_shapes.has_static_value(size):
         raise InputError(
             "attention is planned for its sizes, so only the batch can be dynamic in an export; "

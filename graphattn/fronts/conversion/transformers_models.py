@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -68,9 +69,16 @@ def text_models(model: nn.Module) -> list[Any]:
         return [found for child in model.children() for found in text_models(child)]
     if model.main_input_name == "pixel_values":
         return []
-    if not attention_layers(model):
+    if not attention_layers(model) or _picks_its_attention_by_name(type(model)):
         raise _without_the_interface(model)
     return [model]
+
+
+def _picks_its_attention_by_name(kind: type[PreTrainedModel]) -> bool:
+    """Whether its layers come from a table of the implementations, in which ours cannot be."""
+    names = vars(sys.modules[kind.__module__]) if _is_in_library(kind) else {}
+    has_table = any(name.endswith("_ATTENTION_CLASSES") for name in names)
+    return has_table and not kind._supports_attention_backend
 
 
 def _without_the_interface(model: nn.Module) -> InputError:
@@ -162,7 +170,9 @@ def _on_new_child(parent: Any, name: str, child: nn.Module | None) -> None:
     if not isinstance(parent, PreTrainedModel) or child is None:
         return
     asked = parent.config._attn_implementation == NAME and _is_in_library(type(parent))
-    if asked and not parent._can_set_attn_implementation():
+    if asked and (
+        not parent._can_set_attn_implementation() or _picks_its_attention_by_name(type(parent))
+    ):
         raise _without_the_interface(parent)
     inner = vars(child.config) if isinstance(child, PreTrainedModel) else {}
     if inner.get("attn_implementation") == SAVED_NAME:  # so that it is refused as a whole too

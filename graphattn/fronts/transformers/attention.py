@@ -15,10 +15,11 @@ from graphattn.core.operators.primitives import attention
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.precision import widened
 from graphattn.core.tensors.softmax import masked_softmax
+from graphattn.core.tensors.tracing import refuse_jit_trace
 from graphattn.errors import InputError
 from graphattn.fronts.conversion.diversion import Grid, adding, additive
 from graphattn.fronts.sdpa import scaled_dot_product_attention
-from graphattn.fronts.transformers.masks import LazyMask, Rule, is_traced
+from graphattn.fronts.transformers.masks import LazyMask, Rule
 
 LEAST_QUERIES, LEAST_PAIRS = 64, 512**2
 """Below either, there is too little to skip."""
@@ -74,6 +75,7 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From `(batch, heads, tokens, dim)` to `(batch, queries, heads, dim)` and any weights."""
+    refuse_jit_trace()
     q, k, v, grid = query, key, value, None
     if isinstance(attention_mask, InImage):
         attention_mask, grid, output_attentions = attention_mask
@@ -92,7 +94,7 @@ def attend(
         diversion = None
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    dense = is_traced() or q.shape[2] < LEAST_QUERIES or q.shape[2] * k.shape[2] < LEAST_PAIRS
+    dense = torch.compiler.is_compiling() or _is_short(q.shape[2], k.shape[2])
 
     weights = None
     if output_attentions or (dense and not scores.suit_sdpa):
@@ -117,6 +119,10 @@ def attend(
     else:
         out = _on_graph(q, k, v, mask, scores, dropout)
     return out.transpose(1, 2).contiguous(), weights if output_attentions else None
+
+
+def _is_short(queries: int, keys: int) -> bool:
+    return queries < LEAST_QUERIES or queries * keys < LEAST_PAIRS
 
 
 def _refuse_unknown(module: object, keywords: Mapping[str, Any]) -> None:

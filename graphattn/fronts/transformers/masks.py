@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 from transformers import masking_utils as hf
 
 from graphattn.core.graphs.graph import Graph
@@ -158,7 +158,7 @@ class LazyMask(Tensor):
     @staticmethod
     def of(rule: Rule) -> "LazyMask":
         nothing = torch.full((), math.nan, dtype=rule.dtype, device=rule.device)
-        mask: LazyMask = Tensor._make_subclass(LazyMask, nothing.expand(rule.shape))
+        mask = nothing.expand(rule.shape).as_subclass(LazyMask)
         mask.rule = rule
         return mask
 
@@ -177,12 +177,15 @@ class LazyMask(Tensor):
         if func in _COPIES:
             return args[0]
         if func.__name__ in _MAY_READ_NO_VALUES:
-            with torch._C.DisableTorchFunctionSubclass():
-                result = func(*args, **kwargs)
+            result = super().__torch_function__(func, (cls,), args, kwargs)  # type: ignore[no-untyped-call]
             if result is args[0] or not isinstance(result, Tensor):
                 return result
-        args, kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), _built)
         return func(*args, **kwargs)
+
+
+def _built(argument: Any) -> Any:
+    return argument.build() if isinstance(argument, LazyMask) else argument
 
 
 _COPIES = {Tensor.contiguous, Tensor.detach}
@@ -192,13 +195,8 @@ _MAY_READ_NO_VALUES = {
 }
 
 
-def is_traced() -> bool:
-    """Whether the model is being compiled or exported. It then gets ordinary masks."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-
-
 def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
-    """The function for transformers' `AttentionMaskInterface`."""
+    """The function for transformers' `AttentionMaskInterface`. A compiler gets ordinary masks."""
     if any(name not in _ARGUMENTS for name in arguments):  # its own function knows what they do
         mask: Tensor | None = hf.eager_mask(config=config, **arguments)
         return mask
@@ -207,7 +205,7 @@ def make_mask(*, config: object = None, **arguments: Any) -> Tensor | None:
     rule = Rule(**arguments)
     # transformers forbids the skip for the one new token of a step that it is going to compile.
     compiled = rule.q_length == 1 and not rule.allow_is_causal_skip
-    if compiled or is_traced():
+    if compiled or torch.compiler.is_compiling():
         return rule.additive()
     if rule.is_full and rule.allow_is_bidirectional_skip and rule.for_sdpa() is None:
         return None
