@@ -19,6 +19,13 @@ FUSED = ("numba", "triton")
 needs_dgl = pytest.mark.skipif(dgl_problem() is not None, reason=str(dgl_problem()))
 
 
+def suited(graph, op):
+    """`graph` for a sweep over the operators: `dot` takes no calibration."""
+    if op == "dot" and hasattr(graph, "calibration"):
+        graph.calibration = None
+    return graph
+
+
 def largest_tensor(layer, x):
     """The most elements of any tensor that a forward and backward pass makes."""
     sizes = []

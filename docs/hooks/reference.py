@@ -46,9 +46,7 @@ def api(package):
         blocks.append(f"::: {path}")
         if inspect.isclass(value):
             members = re.findall(r"^    def ([a-z]\w*)", inspect.getsource(value), re.MULTILINE)
-            members = [
-                name for name in members if getattr(value, name).__doc__ and name != "unweighted"
-            ]
+            members = [name for name in members if getattr(value, name).__doc__]
             made_by_user = value not in (graphattn.Graph, Report)
             blocks[-1] += (
                 f"\n    options:\n      members: [{', '.join(members)}]"

@@ -76,9 +76,9 @@ def topk_layer(setup: Setup) -> Contest:
         return _layer(f"Top-k within {setup.within}", graph, "gat", grid, setup, beside)
     grid = setup.grid_or((16, 16))
     setup = dataclasses.replace(setup, batch=setup.batch or 16, head_dim=setup.head_dim or 64)
-    graph = TopK(TOPK_SHARE, calibrate=grid)
-    usual = ("gat with no options", copy.deepcopy(graph), "gat") if setup.changes_layer else None
-    return _layer("Top-k", graph, "gat", grid, setup, usual)
+    graph = TopK(TOPK_SHARE, calibrate=None if setup.op == "dot" else grid)
+    usual = "gat with no options", TopK(TOPK_SHARE, calibrate=grid), "gat"
+    return _layer("Top-k", graph, "gat", grid, setup, usual if setup.changes_layer else None)
 
 
 def _layer(

@@ -12,6 +12,7 @@ from cases import (
     results,
     scattered,
     skip_unless_available,
+    suited,
 )
 
 import graphattn as ga
@@ -140,7 +141,7 @@ def graphs():
 @pytest.mark.parametrize("index", range(9))
 @pytest.mark.parametrize("padded", [False, True])
 def test_any_operator_on_any_graph(complete, device, op, index, padded):
-    layer = ga.GraphAttention(12, 2, list(graphs())[index], op).to(device)
+    layer = ga.GraphAttention(12, 2, suited(list(graphs())[index], op), op).to(device)
     x = torch.randn(3, 5, 9, 12, device=device)
     mask = torch.rand(3, 5, 9, device=device) < 0.7 if padded else None
     assert_agrees(*layer_case(layer, x, mask=mask), complete, tolerance=1e-4)

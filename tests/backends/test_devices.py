@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cases import call_of, needs_dgl
+from cases import call_of, needs_dgl, suited
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -64,7 +64,7 @@ def test_a_stray_tensor_and_a_read_are_noticed():
 @pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_the_torch_back_end(graph, op, padded):
-    layer = ga.GraphAttention(12, 2, GRAPHS[graph](), op, backend="torch").to("meta")
+    layer = ga.GraphAttention(12, 2, suited(GRAPHS[graph](), op), op, backend="torch").to("meta")
     x = torch.empty(2, 5, 9, 12, device="meta")
     mask = x.new_empty(2, 5, 9, dtype=torch.bool) if padded else None
     assert_stays_on_the_device(layer, x, mask=mask)
@@ -73,7 +73,9 @@ def test_the_torch_back_end(graph, op, padded):
 @pytest.mark.parametrize("graph", ["octagon", "full", "topk"])
 def test_global_tokens_and_a_relative_bias(graph):
     op, bias = ("gat", None) if graph == "topk" else ("dot", "relative")
-    layer = ga.GraphAttention(12, 2, GRAPHS[graph](), op, bias=bias, grid=(5, 9), global_tokens=2)
+    layer = ga.GraphAttention(
+        12, 2, suited(GRAPHS[graph](), op), op, bias=bias, grid=(5, 9), global_tokens=2
+    )
     assert_stays_on_the_device(layer.to("meta"), torch.empty(2, 47, 12, device="meta"))
 
 

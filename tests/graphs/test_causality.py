@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import skip_unless_available
+from cases import skip_unless_available, suited
 from torch import nn
 from torch.testing import assert_close
 
@@ -32,7 +32,9 @@ def assert_causal(graph, op="dot", mask=None, run=lambda layer: layer, **options
     cells = torch.Size(grid[1:]).numel()
     time = torch.cat([torch.arange(-LEADERS, 0), torch.arange(STEPS).repeat_interleave(cells)])
     layer = run(
-        ga.GraphAttention(8, 2, GRAPHS[graph](), op, grid=grid, global_tokens=LEADERS, **options)
+        ga.GraphAttention(
+            8, 2, suited(GRAPHS[graph](), op), op, grid=grid, global_tokens=LEADERS, **options
+        )
     )
 
     def twice(x):

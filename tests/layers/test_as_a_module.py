@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from cases import skip_unless_available
+from cases import skip_unless_available, suited
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -42,7 +42,7 @@ some_pairs = pytest.mark.parametrize(
 
 
 def make(graph, op, **options):
-    return ga.GraphAttention(8, 2, GRAPHS[graph](), op, **options)
+    return ga.GraphAttention(8, 2, suited(GRAPHS[graph](), op), op, **options)
 
 
 def tokens():

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from cases import suited
 
 import graphattn as ga
 from graphattn.core.graphs.graph import form_of
@@ -31,7 +32,7 @@ GRAPHS = {
 @pytest.mark.parametrize("op", ["dot", "gat", "gcn", "gin"])
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_it_holds_only_parameters_that_learn(graph, op):
-    layer = ga.GraphAttention(16, 2, GRAPHS[graph](), op)
+    layer = ga.GraphAttention(16, 2, suited(GRAPHS[graph](), op), op)
     layer(torch.randn(4, 5, 9, 16)).square().sum().backward()
     for name, parameter in layer.named_parameters():
         frozen = graph == "binary" and op != "dot" and name[:2] in ("q.", "k.")
@@ -40,9 +41,15 @@ def test_it_holds_only_parameters_that_learn(graph, op):
     assert layer.state_dict().keys() == dict(layer.named_parameters()).keys()
 
 
+def test_a_calibration_that_the_operator_would_ignore_is_refused():
+    for graph in (GRAPHS["topk"](), ["full", GRAPHS["topk"]()]):
+        with pytest.raises(ValueError, match="calibrate= would have no effect"):
+            ga.GraphAttention(16, 2, graph, "dot")
+
+
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_flat_input_copies_and_pickles_give_the_same(graph):
-    layer, x = ga.GraphAttention(16, 2, GRAPHS[graph]()), torch.randn(2, 5, 9, 16)
+    layer, x = ga.GraphAttention(16, 2, suited(GRAPHS[graph](), "dot")), torch.randn(2, 5, 9, 16)
     expected = layer(x)
     assert torch.equal(layer(x.flatten(1, 2), grid=(5, 9)), expected.flatten(1, 2))
     assert torch.equal(copy.deepcopy(layer)(x), expected)
@@ -92,7 +99,7 @@ def test_a_relative_bias_depends_on_the_offset_alone(graph, grid):
 @pytest.mark.parametrize("op", ["dot", "gat"])
 @pytest.mark.parametrize("graph", ["pattern", "topk", "knn"])
 def test_the_weights_that_come_out_are_the_ones_used(graph, op):
-    layer, x = ga.GraphAttention(16, 2, GRAPHS[graph](), op), torch.randn(3, 5, 9, 16)
+    layer, x = ga.GraphAttention(16, 2, suited(GRAPHS[graph](), op), op), torch.randn(3, 5, 9, 16)
     out, weighted = layer(x, return_weights=True)
     alpha = weighted.to_dense()
     torch.testing.assert_close(alpha.sum(-1), torch.ones(3, 2, 45))

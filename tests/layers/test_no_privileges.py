@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from cases import suited
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -97,7 +98,7 @@ def test_a_copy_of_a_built_in_operator_is_its_equal(graph, op):
     layers = []
     for name in (op, f"copy of {op}"):
         torch.manual_seed(1)
-        layers.append(ga.GraphAttention(8, 2, GRAPHS[graph](), name, **options))
+        layers.append(ga.GraphAttention(8, 2, suited(GRAPHS[graph](), op), name, **options))
     assert_close(layers[1].state_dict(), layers[0].state_dict())
     x, arguments = (
         torch.randn(2, *GRID, 8, requires_grad=True),

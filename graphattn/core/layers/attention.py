@@ -14,7 +14,7 @@ from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.tiles import Tiles, lay_out
 from graphattn.core.graphs import scope
-from graphattn.core.graphs.builders import Fixed, GraphLike, as_builder
+from graphattn.core.graphs.builders import Calibration, Fixed, GraphLike, as_builder
 from graphattn.core.graphs.builders.heads import (
     Heads,
     Tokens,
@@ -23,7 +23,6 @@ from graphattn.core.graphs.builders.heads import (
     laid_by,
     reads_grid,
     reads_of,
-    unweighted,
 )
 from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.layers.boxes import on_boxes
@@ -52,8 +51,7 @@ class GraphAttention(nn.Module):
     """Multi-head attention on any graph, with any operator.
 
     The layer holds only parameters that learn: no Q and K unless the builder or the operator reads
-    them, position bias only if the operator takes one, and no calibration or edge weights for an
-    operator that ignores those, as `dot` does.
+    them, and position bias only if the operator takes one.
 
     Args:
         dim: The width of the input.
@@ -128,16 +126,19 @@ class GraphAttention(nn.Module):
         if not self.op.attends:
             self._check_used([], self.dropout, edge_dim is not None)
         self.builder = None if graph is None else as_builder(graph)
-        if self.builder is not None and not self.op.reads_weights:
-            self.builder = unweighted(self.builder)
+        parts = [] if self.builder is None else list(self.builder.modules())
+        if not self.op.reads_weights and any(isinstance(part, Calibration) for part in parts):
+            raise InputError(
+                f"the operator {type(self.op).__name__} ignores the weights of Top-k, so "
+                'calibrate= would have no effect; leave it out, or use op="gat"'
+            )
         if isinstance(self.builder, Heads):
             self.builder.check(heads)
         if isinstance(graph, Graph) and graph.grid is not None:
             self.grid, self.global_tokens = self.grid or graph.grid, form_of(graph).global_tokens
         self.bias_kind = bias or "none"
         self.bias = make_bias(self.bias_kind, self.builder, self.op.takes_bias, heads, self.grid)
-        within = () if self.builder is None else map(laid_by, self.builder.modules())
-        self._patterns = tuple(filter(None, within))  # those that it lays, or chooses within
+        self._patterns = tuple(filter(None, map(laid_by, parts)))  # laid, or chosen within
 
         reads = "input" if self.builder is None else reads_of(self.builder)
         self.q = self.k = None

@@ -19,7 +19,7 @@ class Operator(nn.Module):
         reads_qk: Set it to False if the operator ignores `q` and `k`; the layer then makes no
             projections for them unless its builder needs some.
         reads_weights: Set it to False if it ignores the weights that Top-k gives its edges, as
-            the score `dot` does; the layer then holds no calibration.
+            the score `dot` does; a layer then refuses a calibration.
         takes_bias: Whether `forward` takes the layer's position bias, as the argument `bias`, to
             hand on to `softmax_sum`: tables, or on large full attention a function.
         takes_own: Whether `forward` takes the update nodes' own values, as the argument `own`,

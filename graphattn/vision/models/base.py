@@ -9,19 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from graphattn.core.graphs.builders import Calibration
+from graphattn.core.graphs.builders import Calibration, GraphLike, TopK, as_builder
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.core.layers.bias import FullBias, LearnedBias
 from graphattn.core.layers.linear import quickly
+from graphattn.core.operators import as_operator
 from graphattn.core.operators.gcn import GCN
 from graphattn.core.tensors.checks import check_device, check_floating
 from graphattn.core.tensors.precision import autocasting
 from graphattn.errors import InputError, check_count
+from graphattn.support.registry import Named
 from graphattn.vision.models.position import PositionTable
 from graphattn.vision.models.settings import Settings
 from graphattn.vision.models.stored_biases import make_stored_biases
 
 _GRID_TABLES = (Calibration, FullBias, PositionTable)
+
+
+def attention_layer(
+    dim: int, heads: int, graph: GraphLike, op: Named, **options: Any
+) -> GraphAttention:
+    """A model's graph settings hold for every `op`, so Top-k is calibrated where that counts."""
+    operator, builder = as_operator(op, heads, dim // heads), as_builder(graph)
+    for part in list(builder.modules()):
+        if isinstance(part, TopK) and not operator.reads_weights:
+            part.calibration = None
+    return GraphAttention(dim, heads, builder, operator, **options)
 
 
 class Block(nn.Module):

@@ -12,7 +12,7 @@ from graphattn.core.graphs.builders import GraphLike, TopK
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.errors import InputError, by
 from graphattn.patterns.loading import as_pattern
-from graphattn.vision.models.base import Block, Classifier
+from graphattn.vision.models.base import Block, Classifier, attention_layer
 from graphattn.vision.models.position import PositionTable
 from graphattn.vision.models.settings import GHASettings
 from graphattn.vision.models.tokenizer import Tokenizer
@@ -84,7 +84,7 @@ class GHA(Classifier):
             graph = self._topk(
                 layer, grid, s.pattern[layer % len(s.pattern)] if s.pattern else None
             )
-        return GraphAttention(
+        return attention_layer(
             s.width,
             s.heads,
             graph,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.core.layers.linear import quickly
 from graphattn.patterns import octagon
-from graphattn.vision.models.base import Block, Classifier
+from graphattn.vision.models.base import Block, Classifier, attention_layer
 from graphattn.vision.models.settings import PATSettings
 from graphattn.vision.models.tokenizer import Tokenizer
 
@@ -101,7 +101,7 @@ class PAT(Classifier):
         graph, op, bias = graphs[layer % len(graphs)], s.op, s.bias
         if stage >= s.pattern_stages:
             graph, op, bias = "full", "dot", s.full_bias
-        return GraphAttention(
+        return attention_layer(
             s.width * 2**stage,
             s.heads[stage],
             graph,

@@ -1,8 +1,7 @@
 """Builders: modules called as `builder(q, k, grid)` that return a `Graph`.
 
-`register_builder` lists what one can declare. Two more things are for the built-in ones:
-`reads = "ranks"` asks for projections that get no gradient from the graph, and the layer takes the
-result of a method `unweighted` instead for an operator that ignores edge weights.
+`register_builder` lists what one can declare. The built-in ones also have `reads = "ranks"`, which
+asks for projections that get no gradient from the graph.
 """
 
 from collections.abc import Callable, Mapping, Sequence

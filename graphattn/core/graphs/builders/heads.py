@@ -42,9 +42,6 @@ class Heads(nn.ModuleList):
         super().__init__(builders)
         self.reads = max(map(reads_of, builders), key=READS.index)
 
-    def unweighted(self) -> "Heads":
-        return Heads([unweighted(builder) for builder in self])
-
     def check(self, heads: int) -> None:
         if len(self) != heads:
             raise InputError(
@@ -73,12 +70,6 @@ def laid_by(builder: nn.Module) -> str | None:
 def by_head(builder: nn.Module) -> list[nn.Module]:
     """The builder of each head, or the one of all."""
     return list(builder) if isinstance(builder, Heads) else [builder]
-
-
-def unweighted(builder: Any) -> nn.Module:
-    """`builder` without the parameters that only shape its edges' weights, if it can say which."""
-    plain: nn.Module = builder.unweighted() if hasattr(builder, "unweighted") else builder
-    return plain
 
 
 def build(builder: nn.Module, tokens: Tokens) -> Form:

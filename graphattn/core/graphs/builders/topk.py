@@ -1,6 +1,5 @@
 """The builder of GHA-ViT's Top-k graph, and its learned calibration."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +38,8 @@ class TopK(nn.Module):
         weights: `"attention"` weighs an edge by its softmax score times the number of
             candidates. `"binary"` weighs all alike, so that Q and K get no gradient from it.
         calibrate: A grid for which to make the learned tables of Eq. 8,
-            `w = (A + A_I) ⊙ A_w`. They are resampled for other grids.
+            `w = (A + A_I) ⊙ A_w`. They are resampled for other grids. A layer refuses them with
+            `dot`, which reads none of these weights.
         within: A pattern whose edges are the only candidates. Only those are scored.
 
     Examples:
@@ -110,12 +110,6 @@ class TopK(nn.Module):
         pattern = form_of(self.within(q, k, grid, sensor_grid))
         assert isinstance(pattern, Tiles)
         return Graph(Within(**fields, within=pattern, causal_axes=pattern.causal_axes))
-
-    def unweighted(self) -> "TopK":
-        """A copy without the calibration, for an operator that ignores edge weights."""
-        builder = copy.deepcopy(self)
-        builder.calibration = None
-        return builder
 
     def extra_repr(self) -> str:
         return f"{round(self.k, 9)}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"
