@@ -47,22 +47,23 @@ def _smallest_budgets(q: Tensor, scale: float, form: Routes, tolerance: float) -
     """`(batch, heads)` numbers of groups: all where no worthwhile budget is close enough."""
     assert form.rows is not None
     (groups, size), device = pinned(form.members.shape[2:]), q.device
-    tried = torch.tensor(_worthwhile(groups, size, q.dtype), device=device)
+    tried = torch.tensor([*_worthwhile(groups, size, q.dtype), groups], device=device)
     nodes = _spread_queries(form, device).expand(q.shape[0], -1)
     tiles, slots = tiles_of(pinned(form.grid), pinned([form.global_tokens])[0], device)
     sample, tile = torch.arange(q.shape[0], device=device)[:, None], slots[nodes] // tiles.shape[1]
     queries = widened(q[sample, :, nodes]) * scale
     ranks = _ranks(form.ranking.expand(*q.shape[:2], -1, -1)[sample, :, tile])
-    as_mean = (ranks[..., None, :] >= tried[:, None]).to(queries.dtype)
+    picked = (ranks[..., None, :] < tried[:, None]).to(queries.dtype)
     counts = form.counts().to(queries.dtype).expand(*q.shape[:2], -1)
     errors, powers = [], []
     for head in range(q.shape[1]):  # one at a time stays in the cache
         keys, values = (widened(x.detach()[:, head]) for x in form.rows)
-        exact, routed = _outputs(
-            queries[:, :, head], keys, values, counts[:, head], as_mean[:, :, head], size
+        routed = _outputs(
+            queries[:, :, head], keys, values, counts[:, head], picked[:, :, head], size
         )
-        errors.append((routed - exact[:, :, None]).square().sum((1, 3)))
-        powers.append(exact.square().sum((1, 2)))
+        exact = routed[:, :, -1:]
+        errors.append((routed - exact).square().sum((1, 3)))
+        powers.append(exact.square().sum((1, 2, 3)))
     allowed = tolerance**2 * torch.stack(powers, 1).mean(1)
     close = torch.stack(errors, 1) <= allowed[:, None, None]
     return torch.where(close, tried, groups).amin(-1)
@@ -99,32 +100,37 @@ def _ranks(ranking: Tensor) -> Tensor:
 
 
 def _outputs(
-    queries: Tensor, keys: Tensor, values: Tensor, counts: Tensor, as_mean: Tensor, size: int
-) -> tuple[Tensor, Tensor]:
-    """One head's exact output `(batch, queries, dim)`, and the routed one for every budget.
+    queries: Tensor, keys: Tensor, values: Tensor, counts: Tensor, picked: Tensor, size: int
+) -> Tensor:
+    """One head's routed output `(batch, queries, budgets, dim)`.
 
-    A routed softmax is the exact one, less what its numerator and its denominator lose by each
-    group that is heard as its mean.
+    A routed softmax is the one over the global tokens and the means, plus what its numerator and
+    its denominator gain by each group that is heard key by key.
 
     Args:
         queries: `(batch, queries, dim)`, scaled.
         keys: `(batch, rows, dim)`: the global tokens, the groups' members, and their means.
         values: Likewise.
         counts: `(batch, rows)`: how many real keys each row stands for.
-        as_mean: `(batch, queries, budgets, groups)`.
+        picked: `(batch, queries, budgets, groups)`.
         size: That of a group.
     """
-    groups = as_mean.shape[3]
+    groups = picked.shape[3]
     members = slice(-groups * (size + 1), -groups)
+
+    def coarse(rows: Tensor) -> Tensor:
+        return torch.cat([rows[:, : members.start], rows[:, members.stop :]], 1)
+
+    def by_group(rows: Tensor) -> Tensor:
+        return torch.unflatten(rows[:, members], 1, (groups, size))
+
     scores = (keys @ queries.mT).add_(counts.clamp(max=1).log()[..., None])
     weights = scores.sub_(scores.amax(1, keepdim=True)).clamp_(min=_LOWEST_POWER).exp_()
-    numerator = weights[:, :-groups].mT @ values[:, :-groups]
-    denominator = weights[:, :-groups].sum(1)[..., None]
+    heard = coarse(weights) * coarse(counts)[..., None]
+    numerator, denominator = heard.mT @ coarse(values), heard.sum(1)
 
-    real = torch.unflatten(counts[:, members], 1, (groups, size))[..., None]
-    excess = torch.unflatten(weights[:, members], 1, (groups, size))
-    excess = excess.addcmul_(real, weights[:, -groups:, None], value=-1)
-    lost = excess.mT @ torch.unflatten(values[:, members], 1, (groups, size))
-    routed = numerator[:, :, None] - as_mean @ lost.transpose(1, 2)
-    remaining = denominator[..., None] - as_mean @ excess.sum(2).mT[..., None]
-    return numerator / denominator, routed / remaining
+    of_means, real = weights[:, -groups:, None], by_group(counts)[..., None]
+    excess = by_group(weights).addcmul_(real, of_means, value=-1)
+    gained = excess.mT @ by_group(values)
+    numerator = numerator[:, :, None] + picked @ gained.transpose(1, 2)
+    return numerator / (denominator[..., None, None] + picked @ excess.sum(2).mT[..., None])
