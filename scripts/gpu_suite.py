@@ -10,7 +10,7 @@ import pytest
 from gpu_report import Machine, Result
 
 import graphattn as ga
-from graphattn.core.backends.dispatch import BACKENDS
+from graphattn.core.backends.paths import BACKENDS
 
 TESTS = Path(__file__).resolve().parent.parent / "tests/backends"
 FORMS = ("tiles", "chosen", "edges", "ranked")

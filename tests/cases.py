@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graphattn.core.backends import dispatch
+from graphattn.core.backends import paths
 from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.dgl_import import dgl_problem
 from graphattn.core.graphs.graph import Graph, form_of
@@ -50,7 +50,7 @@ def call_of(graph, x, score=None):
 
 def skip_unless_available(backend, device="cpu"):
     x = torch.zeros(1, 1, 2, 16, device=device)
-    if reason := dispatch.refusal(call_of(Graph.full(2), x), backend):
+    if reason := paths.refusal(call_of(Graph.full(2), x), backend):
         pytest.skip(f"{backend}: {reason}")
 
 

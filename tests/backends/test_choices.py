@@ -1,7 +1,7 @@
 import torch
 
 import graphattn as ga
-from graphattn.core.backends import dispatch
+from graphattn.core.backends import paths
 
 
 def test_a_user_can_ask_which_path_and_why_not_a_faster_one():
@@ -19,7 +19,7 @@ def test_a_user_can_ask_which_path_and_why_not_a_faster_one():
 
 
 def test_auto_says_once_that_a_large_call_is_slow(monkeypatch, caplog):
-    monkeypatch.setattr(dispatch, "LARGE", 24)
+    monkeypatch.setattr(paths, "LARGE", 24)
     x = torch.zeros(1, 1, 6, 4).double()
     for v in (x[..., :3], x, x):
         ga.softmax_sum(ga.Graph.full(6), v, scores=x.new_zeros(1, 36))

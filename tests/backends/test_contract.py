@@ -16,7 +16,7 @@ from cases import (
 )
 
 import graphattn as ga
-from graphattn.core.backends.dispatch import BACKENDS
+from graphattn.core.backends.paths import BACKENDS
 from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 from graphattn.patterns.gallery import GALLERY

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphattn as ga
-from graphattn.core.backends import dgl, dispatch
+from graphattn.core.backends import dgl, paths
 from graphattn.patterns import Pattern
 from graphattn.vision.models.presets import PRESETS
 
@@ -93,5 +93,5 @@ def test_cuda_tensors_with_a_dgl_for_the_cpu(monkeypatch):
     monkeypatch.setattr(dgl, "Tensor", SimpleNamespace)  # or it is refused as a traced tensor
     call = call_of(ga.Graph.from_edge_index(torch.tensor([[0], [1]]), 3), v)
     with pytest.raises(ValueError, match=r"CPU only.*DGL 2\.3\.0.*install_dgl_cuda\.sh"):
-        dispatch.choose(call, "dgl")
-    assert dispatch.choose(call, "auto") == "torch"
+        paths.choose(call, "dgl")
+    assert paths.choose(call, "auto") == "torch"

@@ -14,7 +14,7 @@ from cases import results, skip_unless_available
 from graph_cases import BATCH, GRAPHS, HEADS, NODES
 
 import graphattn as ga
-from graphattn.core.backends.dispatch import BACKENDS
+from graphattn.core.backends.paths import BACKENDS
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.graph import form_of
 

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import graphattn as ga
-from graphattn.core.backends import dispatch, fused, triton
+from graphattn.core.backends import fused, triton
 from graphattn.core.backends.call import Additive, Dot
+from graphattn.core.backends.paths import choose, refusal
 from graphattn.core.graphs.graph import form_of
 
 if reason := fused.torch_problem():
@@ -187,19 +188,19 @@ def pretend_gpu(monkeypatch, fault=None, capability=(9, 0), capturing=False):
 
 def test_auto_takes_kernels_that_pass(monkeypatch):
     with pretend_gpu(monkeypatch) as call:
-        assert dispatch.choose(call, "auto") == "triton"
-        assert dispatch.choose(call._replace(form=form_of(ga.Graph.full(6))), "auto") == "torch"
+        assert choose(call, "auto") == "triton"
+        assert choose(call._replace(form=form_of(ga.Graph.full(6))), "auto") == "torch"
         assert triton.status().startswith("works on a test GPU")
         with FlopCounterMode(display=False):
-            assert dispatch.choose(call, "auto") == "torch"
+            assert choose(call, "auto") == "torch"
 
 
 def test_auto_says_why_it_passes_over_kernels_that_fail(monkeypatch):
     with pretend_gpu(monkeypatch, fault="differs from torch") as call:
         with pytest.warns(RuntimeWarning, match="pattern . dot .* differs from torch"):
-            assert dispatch.choose(call, "auto") == "torch"
+            assert choose(call, "auto") == "torch"
         with pytest.raises(ValueError, match="differs from torch"):
-            dispatch.choose(call, "triton")
+            choose(call, "triton")
         with pytest.warns(RuntimeWarning):
             status = triton.status()
     assert status.startswith("failed its check on a test GPU")
@@ -212,19 +213,19 @@ def test_auto_says_why_it_passes_over_kernels_that_fail(monkeypatch):
 )
 def test_where_the_check_cannot_run(monkeypatch, gpu, said):
     with pretend_gpu(monkeypatch, **gpu) as call:
-        assert dispatch.choose(call, "auto") == "torch"
+        assert choose(call, "auto") == "torch"
         with pytest.raises(ValueError, match=said):
-            dispatch.choose(call, "triton")
+            choose(call, "triton")
     assert not check._outcomes
 
 
 def test_cpu_tensors_need_the_interpreter_and_auto_never_takes_it(monkeypatch):
     call = call_on("pattern", "cpu")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert dispatch.choose(call, "auto") != "triton"
+    assert choose(call, "auto") != "triton"
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1, got tensors on cpu"):
-        dispatch.choose(call, "triton")
+        choose(call, "triton")
 
 
 @pytest.mark.parametrize(
@@ -234,7 +235,7 @@ def test_an_old_triton_is_refused_by_its_version(monkeypatch, version, refused):
     monkeypatch.setattr("triton.__version__", version)
     monkeypatch.setattr(triton, "_version_problem", triton._version_problem.__wrapped__)
     with pretend_gpu(monkeypatch) as call:
-        reason = dispatch.refusal(call, "triton")
+        reason = refusal(call, "triton")
     assert reason == (f"it needs Triton 3.6 or newer, got {version}" if refused else None)
 
 

@@ -35,6 +35,24 @@ def test_only_the_batch_can_be_dynamic(strict):
     assert_close(exported.module()(images), model(images))
 
 
+BUILDERS = {
+    "routed": ga.Routed(12),
+    "knn": ga.KNN(3),
+    "topk": ga.TopK(3),
+    "within": ga.TopK(0.4, within="octagon"),
+    "by head": ["cross", "full"],
+}
+
+
+@pytest.mark.parametrize("op", ["dot", pytest.param("gcn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("graph", BUILDERS)
+def test_every_builder_exports_for_any_batch(graph, op):
+    layer, x = ga.GraphAttention(8, 2, BUILDERS[graph], op), torch.randn(5, 5, 9, 8)
+    ga.empty_cache()
+    exported = torch.export.export(layer, (x[:2],), dynamic_shapes=[{0: Dim.AUTO}], strict=False)
+    assert_close(exported.module()(x), layer(x))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])

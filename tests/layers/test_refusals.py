@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.core.backends import dispatch
+from graphattn.core.backends import paths
 
 GRAPH = ga.Graph.from_pattern("octagon", (5, 9))
 X = torch.zeros(2, 3, 45, 8)
@@ -13,7 +13,7 @@ TOKENS = torch.zeros(2, 5, 9, 8)
 
 @pytest.fixture(autouse=True)
 def _no_kernel_runs(monkeypatch):
-    monkeypatch.setattr(dispatch, "_path", lambda *args: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(paths, "path_of", lambda *args: pytest.fail("a kernel ran"))
 
 
 @pytest.mark.parametrize(

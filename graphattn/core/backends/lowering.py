@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from graphattn.core.backends import reference, routed
-from graphattn.core.backends.call import Call, Dot, ungrouped
+from graphattn.core.backends import budgets, numba, paths, ranked, reference, routed
+from graphattn.core.backends.call import Call, Dot, Given, ungrouped
 from graphattn.core.backends.modifying import renumbered
+from graphattn.core.forms.base import Form
 from graphattn.core.forms.masks import Mask, row_lengths
 from graphattn.core.forms.ranked import Ranked
 from graphattn.core.forms.routed import Routes
 from graphattn.core.forms.tiles import Tiles
 from graphattn.core.forms.within import Within
+from graphattn.core.tensors.precision import no_autocast
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.errors import InputError
 
@@ -23,24 +25,39 @@ _KEY = 4
 
 
 def lowered(call: Call, backend: str) -> Call:
-    form, custom = call.form, call.is_custom
-    if isinstance(form, Mask):
-        if form.shared and _suits_edges(call, form, backend):
-            return call._replace(form=form.as_edges(call.v.device))
-        return call
+    """`call` on a layout, or on a graph for each head. `reference` takes graphs as described."""
+    call = budgets.checked(call._replace(form=call.form.evaluated()))
+    form = call.form
+    if isinstance(form, Mask) and form.shared and _suits_edges(call, form, backend):
+        return call._replace(form=form.as_edges(call.v.device))
     if backend == "reference" and call.v.shape[0]:
         return call
     if isinstance(form, Routes):
         by_key = call.score_mod is not None and call.score_mod.reads(_KEY)
         return _with_a_mean_for_each_key(call, form) if by_key else routed.as_tiles(call)
-    if isinstance(form, Within) and (custom or backend == "dgl"):
-        return call._replace(form=form.on_edges())
-    if custom and isinstance(form, Ranked):
+    if isinstance(form, Within):
+        return call._replace(form=_picked(call, form, backend))
+    if call.is_custom and isinstance(form, Ranked):
         return call._replace(form=Mask(**form.sides(), rows=form.matrices(form.home).exists))
-    if custom and isinstance(form, Tiles) and _is_long_and_full(call, form):
+    if call.is_custom and isinstance(form, Tiles) and _is_long_and_full(call, form):
         rows = torch.tensor([0, form.sensors], device=call.v.device).expand(form.updates, 2)
         return call._replace(form=Mask(**form.sides(), rows=rows))
     return call
+
+
+def _picked(call: Call, form: Within, backend: str) -> Form:
+    """Top-k within a pattern as an edge list. Plain torch picks as it goes, in less memory."""
+    scoring = ranked.candidate_scores(call)
+    if ranked.refusal_to_rank(form) or not (name := paths.fused(scoring, backend)):
+        return form.on_edges() if call.is_custom or backend == "dgl" else form
+    with no_autocast(call.v.device):
+        scores, weighted = paths.path_of(scoring, name).run(scoring), ranked.is_weighted(call)
+        if name == "numba":
+            picking = scoring._replace(form=form, primitive="picks", score=Given(scores))
+            weights = numba.pick(picking, weighted)
+        else:
+            weights = form.in_blocks(Within.weights_from, [scores], scores.shape[2])
+        return form.picked(weights, weighted)
 
 
 def _suits_edges(call: Call, form: Mask, backend: str) -> bool:

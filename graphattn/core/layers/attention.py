@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from graphattn.core.backends.dispatch import check_backend
+from graphattn.core.backends.paths import check_backend
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.tiles import Tiles, lay_out

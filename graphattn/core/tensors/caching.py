@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 
 from graphattn.core.tensors.private import constant
-from graphattn.core.tensors.tracing import aside, is_eager
+from graphattn.core.tensors.tracing import aside, is_eager, is_exporting
 
 P = ParamSpec("P")
 Plan = TypeVar("Plan")
@@ -58,7 +58,8 @@ def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
 
     @constant
     def plan(*args: Any) -> Plan:
-        if type(torch.empty(0)) is not torch.Tensor:  # fake tensors must not outlive their trace
+        # Fake tensors must not outlive their trace. An export takes real ones, as constants.
+        if type(torch.empty(0)) is not torch.Tensor and not is_exporting():
             return build(*args)
         return outlive_capture(kept(*args))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from graphattn.core.backends.dispatch import check_backend
+from graphattn.core.backends.paths import check_backend
 from graphattn.core.graphs.builders import GraphLike, Routed
 from graphattn.errors import InputError
 from graphattn.fronts.conversion.diversion import Diversion
