@@ -26,6 +26,7 @@ OPSET = 18
 TRACED_BATCH = 2
 TOLERANCE = 1e-4
 PICKING_TOLERANCE = 1e-2  # rounding alone swaps two nearly tied scores, and then an edge differs
+ROUTING_TOLERANCE = 5e-2  # there such a swap moves whole groups, and DINOv2's logits by 1%
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ def _builders(model: nn.Module) -> list[nn.Module]:
 
 def _as_onnx(classifier: ImageClassifier) -> bytes:
     import onnx
+    from onnxscript import optimizer
 
     view = classifier.preprocessing
     try:
@@ -115,6 +117,7 @@ def _as_onnx(classifier: ImageClassifier) -> bytes:
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,
+                optimize=False,  # its rewriting takes time in the square of the operations
             )
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
@@ -123,6 +126,9 @@ def _as_onnx(classifier: ImageClassifier) -> bytes:
         reason = str(cause).strip().partition("\n")[0][:300]
         raise InputError(f"this model does not export to ONNX: {reason}") from error
     assert program is not None
+    with hushed():
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     model = program.model_proto
     graph = model.graph
     if foreign := {node.op_type for node in graph.node if node.domain not in ("", "ai.onnx")}:
@@ -152,7 +158,8 @@ def _verify(content: bytes, classifier: ImageClassifier) -> dict[str, float]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     session, differences = None, {}
-    tolerance = PICKING_TOLERANCE if _builders(classifier.model) else TOLERANCE
+    each = (_tolerance(builder) for builder in _builders(classifier.model))
+    tolerance = max(each, default=TOLERANCE)
     for kind, images in _probes(classifier.preprocessing).items():
         with torch.no_grad():
             expected = classifier.model(images)
@@ -172,6 +179,10 @@ def _verify(content: bytes, classifier: ImageClassifier) -> dict[str, float]:
                 f"{kind}, where {allowed:.2g} is allowed, so nothing was written"
             )
     return differences
+
+
+def _tolerance(builder: nn.Module) -> float:
+    return ROUTING_TOLERANCE if isinstance(builder, Routed) else PICKING_TOLERANCE
 
 
 def _probes(view: Preprocessing) -> dict[str, Tensor]:
