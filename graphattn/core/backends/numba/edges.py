@@ -28,7 +28,8 @@ _ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0, 0)
 _NO_TENSORS = {name: _ABSENT for name, kind in Job.__annotations__.items() if kind is Features}
 _OF_SCORES = frozenset(["q", "k", "vector", "features", "to_keys"])
 _COLUMNS = {"to_keys": "key_columns", "to_values": "value_columns"}
-_CACHED_FLOATS = 2**22
+_CACHED_FLOATS = 2**21
+"""More than so many in the sensors' rows and their gradients are fetched ahead."""
 _EDGES_AHEAD = 32
 _FLOATS_OF_A_TASK = 2**16
 _MOST_PARTS = 8
@@ -140,7 +141,7 @@ class _Walk:
 
         shares = [x.heads // t.shape[1] for t in tensors.values() if 1 < t.shape[1] < x.heads]
         self.group = math.gcd(GROUPS[-1] if x.exists is None else 1, x.heads, *shares)
-        self.cached = self.sensors * self.width <= _CACHED_FLOATS
+        self.cached = self.sensors * self.width * (1 + backward) <= _CACHED_FLOATS
         packs = x.score in (DOT, LEAKY) and not shares and self.edges >= _DENSE * self.sensors
         if backward and (packs or not self.cached):  # tasks take other heads, and need no parts
             while self.group > 1 and x.batch * x.heads // self.group < threads:
