@@ -113,6 +113,8 @@ class Contest:
     """The fewest that are timed, after the round that checks the results. With 0, that one is."""
     memory: bool = True
     """Whether to measure it, which takes two more passes."""
+    half_tolerance: float = 0.1
+    """`tolerance` in half precision."""
 
 
 Table = Mapping[str, Callable[[], Contest]]
@@ -136,7 +138,7 @@ class Row:
 
 def run(contest: Contest, setup: Setup, seconds: float = 0.0) -> list[Row]:
     """A row for each contestant. A peer that cannot run, or disagrees, gets a note and no time."""
-    tolerance = contest.tolerance if setup.dtype == torch.float32 else 0.1
+    tolerance = contest.tolerance if setup.dtype == torch.float32 else contest.half_tolerance
     rows = {c.name: Row(c.name, c.same_result) for c in contest.contestants}
     timed = functools.partial(
         interleaved, device=setup.device, rounds=contest.rounds, seconds=seconds / 2, warm_up=False

@@ -26,6 +26,9 @@ except ImportError:
 NEW_TOKENS = 32
 ONE_PASS_FROM = 4096
 """From so many tokens on, the forward pass that checks the results is the one that is timed."""
+_ROUNDING = 0.5
+"""bfloat16 moves a deep model's outputs by up to 0.18 and its gradients by up to 0.47 from those of
+float32, with its default attention too. So only float32 checks closely."""
 _WARM_UP_TOKENS = 1024
 _CLOCKED = "graphattn, clocked"
 
@@ -109,7 +112,7 @@ def _reading(target: str, default: Any, tokens: int, setup: Setup) -> Contest:
         title += f"; eager attention is left out, as one layer's scores take {scores / 1e9:.0f} GB"
     else:
         contestants.append(Contestant(name, functools.partial(read, default), leaves))
-    return Contest(title, contestants, 1e-3, rounds=rounds, memory=False)
+    return Contest(title, contestants, 1e-3, rounds=rounds, memory=False, half_tolerance=_ROUNDING)
 
 
 def _generating(target: str, default: Any, tokens: int, setup: Setup) -> Contest:
