@@ -2,23 +2,33 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from graphattn.core.backends.call import Call
 from graphattn.core.backends.kernel import has_memory
-from graphattn.core.backends.numba.edge_steps import at, cut, rows_from
-from graphattn.core.backends.numba.gathered import Listed, mix
-from graphattn.core.backends.numba.job import FloatsAt, IntsAt, floats_at, ints_at, skip
+from graphattn.core.backends.numba.edge_steps import cut
+from graphattn.core.backends.numba.job import FloatsAt, IntsAt, floats_at, ints_at
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_strided
-from graphattn.core.backends.numba.simd import WIDTH, advance
+from graphattn.core.backends.numba.simd import (
+    LINE,
+    WIDTH,
+    Floats,
+    advance,
+    inlined,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.edges import EdgeList, Edges
 from graphattn.core.tensors.tracing import is_eager
 
 _FLOATS_OF_A_TASK = 2**16
+_WIDE = 4 * WIDTH
+_EDGES_AHEAD = 24
 
 
 class Job(NamedTuple):
@@ -31,7 +41,6 @@ class Job(NamedTuple):
     starts: IntsAt
     sensor: IntsAt
     weights: FloatsAt
-    zeros: FloatsAt
     v: FloatsAt
     out: FloatsAt
 
@@ -53,11 +62,11 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, v: Tensor, edges: EdgeList, weights: Tensor, updates: int) -> Tensor:
         batch, heads, sensors, dim = v.shape
         ctx.graph, width = (edges, weights, sensors, updates), heads * dim
-        rows, zeros = v.transpose(1, 2).contiguous(), v.new_zeros(width)
+        rows = v.transpose(1, 2).contiguous()
         out = new_strided((batch, heads, updates, dim), (updates * width, dim, width, 1))
         starts, sensor = map(ints_at, edges.by_update(updates, v.device))
         tasks = task_count(batch * weights.shape[0] * width // _FLOATS_OF_A_TASK)
-        floats = map(floats_at, (weights, zeros, rows, out))
+        floats = map(floats_at, (weights, rows, out))
         launch(kernel, Job(tasks, batch, sensors, updates, width, starts, sensor, *floats))
         return out
 
@@ -79,12 +88,39 @@ class _Sum(torch.autograd.Function):
 def kernel(jobs: Any, task: int) -> None:
     job = jobs[0]
     first = cut(job.starts, job.updates, task, job.tasks)
-    stop, one_head = cut(job.starts, job.updates, task + 1, job.tasks), np.int64(1)
-    zeros, weights = rows_from(job.zeros, 0, 0, job.dim), rows_from(job.weights, 1, 0, 1)
+    stop, wide = cut(job.starts, job.updates, task + 1, job.tasks), job.dim - job.dim % _WIDE
     for sample in range(job.batch):
-        v = rows_from(advance(job.v, sample * job.sensors * job.dim), job.dim, 0, job.dim)
-        out = rows_from(advance(job.out, sample * job.updates * job.dim), job.dim, 0, job.dim)
+        v = advance(job.v, sample * job.sensors * job.dim)
         for node in range(first, stop):
-            start = job.starts[node]
-            heard = Listed(skip(job.sensor, start), job.starts[node + 1] - start, one_head)  # type: ignore[arg-type]
-            mix(at(out, node), zeros, at(weights, start), v, heard)
+            out = advance(job.out, (sample * job.updates + node) * job.dim)
+            for column in range(0, wide, _WIDE):
+                _sum_four_vectors(advance(out, column), advance(v, column), job, node)
+            for column in range(wide, job.dim, WIDTH):
+                _sum_one_vector(advance(out, column), advance(v, column), job, node)
+
+
+@inlined
+def _sum_four_vectors(out: Floats, v: Floats, job: Any, node: int) -> None:
+    a = b = c = d = splat(0)
+    last = job.starts[job.updates] - 1
+    for edge in range(job.starts[node], job.starts[node + 1]):
+        upcoming = job.sensor[min(edge + _EDGES_AHEAD, last)] * job.dim
+        for column in range(0, _WIDE, LINE):
+            prefetch(v, upcoming + column)
+        weight, row = job.weights[edge], job.sensor[edge] * job.dim
+        a += weight * load(v, row)
+        b += weight * load(v, row + WIDTH)
+        c += weight * load(v, row + 2 * WIDTH)
+        d += weight * load(v, row + 3 * WIDTH)
+    store(out, 0, a)
+    store(out, WIDTH, b)
+    store(out, 2 * WIDTH, c)
+    store(out, 3 * WIDTH, d)
+
+
+@inlined
+def _sum_one_vector(out: Floats, v: Floats, job: Any, node: int) -> None:
+    total = splat(0)
+    for edge in range(job.starts[node], job.starts[node + 1]):
+        total += job.weights[edge] * load(v, job.sensor[edge] * job.dim)
+    store(out, 0, total)
