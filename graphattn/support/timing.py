@@ -51,7 +51,10 @@ def interleaved(
     seconds: float = 0.0,
     warm_up: bool = True,
 ) -> dict[str, Timing]:
-    """Time each of `works` in turn, for at least `rounds` rounds and at least `seconds`."""
+    """Time each of `works` in turn, for at least `rounds` rounds and at least `seconds`.
+
+    The order rotates and reverses, so that none always meets the cache that one rival leaves.
+    """
     if warm_up:
         for work in works.values():
             work()
@@ -63,6 +66,8 @@ def interleaved(
         for name in names[first:] + names[:first]:
             times[name].append(seconds_of(works[name], device))
         done += 1
+        if done % len(names) == 0:
+            names.reverse()
     return {name: Timing(own) for name, own in times.items()}
 
 
