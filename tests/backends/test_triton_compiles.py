@@ -92,7 +92,7 @@ def test_top_k_with_each_score_and_at_every_length(compiled):
             (90, preset | options | {"grid": (5, 9)}),
             (80, preset | {"dtype": "float32"}),
             (90, preset | {"op": "gcn"}),
-            (90, preset | {"op": "dot"}),
+            (90, preset | {"graph": ga.TopK(0.3), "op": "dot"}),
         ]
     )
     for kernels in alike:

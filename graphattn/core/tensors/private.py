@@ -60,6 +60,11 @@ def all_true(truths: torch.Tensor, rule: str) -> bool:
     return bool(torch._is_all_true(truths))
 
 
+def as_subclass(tensor: torch.Tensor, kind: type[torch.Tensor]) -> Any:
+    """`Tensor.as_subclass` gives a view, whose base `torch.compile` would try to read."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
 def is_profiling() -> bool:
     return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))
 

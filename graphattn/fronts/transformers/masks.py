@@ -12,6 +12,7 @@ from transformers import masking_utils as hf
 
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.scores.tracing import trace_mask
+from graphattn.core.tensors.private import as_subclass
 from graphattn.errors import InputError
 
 Made = TypeVar("Made")
@@ -158,7 +159,7 @@ class LazyMask(Tensor):
     @staticmethod
     def of(rule: Rule) -> "LazyMask":
         nothing = torch.full((), math.nan, dtype=rule.dtype, device=rule.device)
-        mask = nothing.expand(rule.shape).as_subclass(LazyMask)
+        mask: LazyMask = as_subclass(nothing.expand(rule.shape), LazyMask)
         mask.rule = rule
         return mask
 
