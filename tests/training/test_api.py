@@ -92,16 +92,18 @@ def test_a_module_is_trained_in_place_and_the_process_left_as_it_was(tmp_path):
         return (
             handlers,
             torch.get_num_threads(),
-            threading.active_count(),
             repr(generators[:2]),
             generators[2].tolist(),
         )
 
     module = net()
-    before = state()
+    before, threads = state(), set(threading.enumerate())
     with torch.no_grad():
         outcome = train(module, Pictures(shaken), tmp_path, threads=3, **QUICK | {"epochs": 8})
     assert state() == before
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(10)  # a closed queue's feeder ends in its own time
+        assert not thread.is_alive(), thread.name
     assert outcome.model is module
     assert all(p.grad is None and not p._backward_hooks for p in module.parameters())
     assert outcome.history[-1]["train_loss"] < outcome.history[0]["train_loss"]
