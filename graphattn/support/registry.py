@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from inspect import signature
 from typing import Any, Generic, TypeVar
 
+from torch import nn
+
 from graphattn.errors import InputError, check_choice
 
 Made = TypeVar("Made")
@@ -23,6 +25,16 @@ class Registry(Generic[Made]):
         if name in self.built_in:
             raise InputError(f"{name!r} is a built-in {self.kind}; choose another name")
         self.makers[name] = maker
+
+    def stored(self, named: object) -> Named:
+        """`named`, if a file can hold it."""
+        if isinstance(named, str | Mapping):
+            return named
+        given = f"a {type(named).__name__} module" if isinstance(named, nn.Module) else repr(named)
+        raise InputError(
+            f"a model takes its {self.kind} by name, so that it can be stored: use "
+            f"graphattn.register_{self.kind} and give the name, got {given}"
+        )
 
     def create(self, named: Named, *args: object, other_names: Collection[str] = ()) -> Made:
         keywords: dict[str, Any] = dict(named) if isinstance(named, Mapping) else {"name": named}

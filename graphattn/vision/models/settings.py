@@ -8,10 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from graphattn.core.forms.ranked import SYMMETRIES
 from graphattn.core.graphs.builders.stored import graph_data
+from graphattn.core.operators import OPERATORS
 from graphattn.errors import InputError, check_choice, check_count, check_probability
 from graphattn.patterns.loading import as_pattern
 from graphattn.support.registry import Named
@@ -47,7 +46,7 @@ class Settings:
         if len(size) != 2:
             raise InputError(f"img_size is a number or (height, width), got {self.img_size!r}")
         self._set("img_size", tuple(check_count("img_size", side) for side in size))
-        self._set("op", _operator_data(self.op))
+        self._set("op", OPERATORS.stored(self.op))
         self._set("bias", self.bias or "none")
         self._set("pattern", tuple(_pattern_data(pattern) for pattern in _each(self.pattern)))
         self._set("graph", tuple(_graph_data(graph) for graph in _each(self.graph)))
@@ -149,13 +148,3 @@ def _graph_data(graph: object) -> Any:
         if isinstance(part, Mapping) and "kernels" in part:
             _pattern_data(part)
     return data
-
-
-def _operator_data(value: object) -> Named:
-    if isinstance(value, str | Mapping):
-        return value
-    given = f"a {type(value).__name__} module" if isinstance(value, nn.Module) else repr(value)
-    raise InputError(
-        "a model takes its operator by name, so that it can be stored: use "
-        f"graphattn.register_operator and give the name, got {given}"
-    )

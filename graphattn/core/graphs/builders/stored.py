@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
-
-from graphattn.core.graphs.builders import KNN, Routed, Tiled, TopK, as_builder
+from graphattn.core.graphs.builders import BUILDERS, KNN, Routed, Tiled, TopK, as_builder
 from graphattn.core.graphs.builders.heads import Heads
-from graphattn.errors import InputError
 from graphattn.patterns import Pattern
 from graphattn.patterns.loading import as_pattern, in_gallery
 
@@ -30,13 +27,7 @@ def graph_data(graph: Any) -> Any:
         return _topk_data(graph)
     if isinstance(graph, Mapping) and graph.get("within") is not None:
         return {**graph, "within": as_pattern(graph["within"]).to_dict()}
-    if isinstance(graph, str | Mapping):
-        return graph
-    given = f"a {type(graph).__name__} module" if isinstance(graph, nn.Module) else repr(graph)
-    raise InputError(
-        "a model takes its builder by name, so that it can be stored: use "
-        f"graphattn.register_builder and give the name, got {given}"
-    )
+    return BUILDERS.stored(graph)
 
 
 def as_trained(data: Any) -> Any:
