@@ -77,8 +77,10 @@ def topk_layer(setup: Setup) -> Contest:
     grid = setup.grid_or((16, 16))
     setup = dataclasses.replace(setup, batch=setup.batch or 16, head_dim=setup.head_dim or 64)
     graph = TopK(TOPK_SHARE, calibrate=None if setup.op == "dot" else grid)
-    usual = "gat with no options", TopK(TOPK_SHARE, calibrate=grid), "gat"
-    return _layer("Top-k", graph, "gat", grid, setup, usual if setup.changes_layer else None)
+    usual = None
+    if setup.changes_layer:
+        usual = "gat with no options", TopK(TOPK_SHARE, calibrate=grid), "gat"
+    return _layer("Top-k", graph, "gat", grid, setup, usual)
 
 
 def _layer(

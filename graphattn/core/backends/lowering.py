@@ -47,8 +47,8 @@ def lowered(call: Call, backend: str) -> Call:
 
 def _picked(call: Call, form: Within, backend: str) -> Form:
     """Top-k within a pattern as an edge list. Plain torch picks as it goes, in less memory."""
-    scoring = ranked.candidate_scores(call)
-    if ranked.refusal_to_rank(form) or not (name := paths.fused(scoring, backend)):
+    scoring = None if ranked.refusal_to_rank(form) else ranked.candidate_scores(call)
+    if scoring is None or not (name := paths.fused(scoring, backend)):
         return form.on_edges() if call.is_custom or backend == "dgl" else form
     with no_autocast(call.v.device):
         scores, weighted = paths.path_of(scoring, name).run(scoring), ranked.is_weighted(call)
