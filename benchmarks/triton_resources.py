@@ -144,7 +144,7 @@ def print_fill(presets):
 
     def note(call, backend):
         if call.form.kind == "tiles":
-            layouts[f"{name} at {by(call.form.grid)}"] = call.form.layout
+            layouts[f"{name} at {by(call.form.grid)}"] = call.form.laid
         return call.v
 
     for name in presets:
@@ -152,7 +152,7 @@ def print_fill(presets):
             ga.create_model(name)(torch.empty(1, 3, *PRESETS[name].img_size))
     for name, make in GALLERY.items():
         grid = GRIDS[make().ndim]
-        layouts[f"{name} at {by(grid)}"] = form_of(ga.Graph.from_pattern(name, grid)).layout
+        layouts[f"{name} at {by(grid)}"] = form_of(ga.Graph.from_pattern(name, grid)).laid
     line = "{:32} {:>14} {:>14}".format
     print(line("edges among the pairs", "by update", "by sensor"))
     for name, layout in layouts.items():

@@ -14,6 +14,7 @@ from graphattn.bench.contest import OURS, Contest, Contestant, Setup, describe
 from graphattn.core.backends.call import NEGATIVE_SLOPE
 from graphattn.core.forms.picking import picks
 from graphattn.core.forms.ranked import MIN_WEIGHT
+from graphattn.core.forms.tables import kernel_shapes
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.builders import TopK
 from graphattn.core.graphs.given import pattern_form
@@ -33,8 +34,8 @@ def pattern_core(name: str, pattern: Pattern, setup: Setup) -> Contest:
     batch, heads, head_dim = setup.batch or 8, setup.heads or 3, setup.head_dim or 32
     q, k, v = (setup.random(batch, heads, graph.updates, head_dim) for _ in range(3))
     biases = [
-        setup.random(heads, shape.updates, shape.sensors, dtype=torch.float32)
-        for shape in graph.kernel_shapes()
+        setup.random(heads, *shape[1:], dtype=torch.float32)
+        for shape in kernel_shapes(graph.laid)
         if setup.bias
     ]
     leaves = (q, k, v, *biases)

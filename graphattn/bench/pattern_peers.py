@@ -15,7 +15,7 @@ from einops import rearrange
 from torch import Tensor
 
 from graphattn.core.forms import tables
-from graphattn.core.forms.tiles import Tiles
+from graphattn.core.forms.blocks import Blocks
 from graphattn.patterns import Pattern, Shape, neighbourhood
 from graphattn.patterns.shape import coordinates
 from graphattn.patterns.tiling import sensor_steps
@@ -28,7 +28,7 @@ _MOST_DENSE_NODES = 2**14
 _MOST_SHIFTS = 32
 
 
-def peers(pattern: Pattern, graph: Tiles, device: torch.device) -> dict[str, Attend]:
+def peers(pattern: Pattern, graph: Blocks, device: torch.device) -> dict[str, Attend]:
     """The peers that suit `pattern`."""
     kernel = pattern.kernels[0]
     single = len(pattern.kernels) == 1
@@ -75,8 +75,8 @@ def _on_tables(
     return attend
 
 
-def _gathered(graph: Tiles, device: torch.device, core: Core) -> Attend:
-    (group,) = graph.groups(device)
+def _gathered(graph: Blocks, device: torch.device, core: Core) -> Attend:
+    (group,) = graph.tiles(device).groups
     absent = torch.where(group.sensor < 0, -math.inf, 0)[:, None]
 
     def mask_of(bias: Tensor | None, q: Tensor) -> Tensor:
@@ -87,16 +87,16 @@ def _gathered(graph: Tiles, device: torch.device, core: Core) -> Attend:
     return _on_tables(group.update, group.sensor, mask_of, core)
 
 
-def _places(graph: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+def _places(graph: Blocks) -> tuple[Tensor, Tensor, Tensor]:
     """Each edge's sensor, update and place in the flattened bias."""
-    sensor, update, place, _ = tables.edge_table(graph.layout, torch.device("cpu"))
+    sensor, update, place, _ = tables.edge_table(graph.laid, torch.device("cpu"))
     start = flat_start = 0
     flat = place.clone()
-    for shape in graph.kernel_shapes():
-        pairs = shape.updates * shape.sensors
-        own = (place >= start) & (place < start + shape.variants * pairs)
+    for variants, updates, sensors in tables.kernel_shapes(graph.laid):
+        pairs = updates * sensors
+        own = (place >= start) & (place < start + variants * pairs)
         flat[own] = flat_start + (place[own] - start) % pairs
-        start, flat_start = start + shape.variants * pairs, flat_start + pairs
+        start, flat_start = start + variants * pairs, flat_start + pairs
     return sensor, update, flat + 1  # place 0 stands for no edge
 
 
@@ -112,7 +112,7 @@ def _looked_up(places: Tensor) -> Callable[[Tensor | None, Tensor], Tensor]:
     return mask_of
 
 
-def _blocks(pattern: Pattern, graph: Tiles, device: torch.device, core: Core) -> Attend:
+def _blocks(pattern: Pattern, graph: Blocks, device: torch.device, core: Core) -> Attend:
     """Small kernels grouped into blocks of about 16 cells that share the union of their sensors."""
     cells = np.indices(graph.grid).reshape(pattern.ndim, -1).T
     step, side = sensor_steps(pattern.kernels[0]), round(16 ** (1 / pattern.ndim))
@@ -145,7 +145,7 @@ def _is_window(pattern: Pattern, grid: tuple[int, ...]) -> bool:
     return boxes and set(pattern.border) == {"clip"} and not any(size % side for size in grid)
 
 
-def _windows(pattern: Pattern, graph: Tiles, device: torch.device, core: Core) -> Attend:
+def _windows(pattern: Pattern, graph: Blocks, device: torch.device, core: Core) -> Attend:
     side, shift = pattern.lattice[0][0], pattern.offset or (0, 0)
     rows, columns = (size // side for size in graph.grid)
     sizes = {"y": rows, "r": side, "x": columns, "c": side}
@@ -170,14 +170,14 @@ def _windows(pattern: Pattern, graph: Tiles, device: torch.device, core: Core) -
     return attend
 
 
-def _shifts(pattern: Pattern, graph: Tiles, device: torch.device) -> Attend:
+def _shifts(pattern: Pattern, graph: Blocks, device: torch.device) -> Attend:
     offsets = coordinates(pattern.kernels[0].sensor)
     reach = int(np.abs(offsets).max())
     views = [
         (slice(None), slice(None), *map(slice, start, start + graph.grid))
         for start in offsets + reach
     ]
-    absent = torch.where(graph.groups(device)[0].sensor.T < 0, -math.inf, 0).unflatten(
+    absent = torch.where(graph.tiles(device).groups[0].sensor.T < 0, -math.inf, 0).unflatten(
         1, graph.grid
     )
 
@@ -198,7 +198,7 @@ def _shifts(pattern: Pattern, graph: Tiles, device: torch.device) -> Attend:
     return attend
 
 
-def flex(graph: Tiles, device: torch.device) -> Attend:
+def flex(graph: Blocks, device: torch.device) -> Attend:
     sensor, update, place = _places(graph)
     side = -(-graph.updates // 128) * 128  # its kernels look up whole blocks
     places = torch.zeros(side, side, dtype=torch.int32)
@@ -225,7 +225,7 @@ def flex(graph: Tiles, device: torch.device) -> Attend:
     return attend
 
 
-def _natten(graph: Tiles, side: int, dilation: int) -> Attend:
+def _natten(graph: Blocks, side: int, dilation: int) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         import natten
 

@@ -17,6 +17,7 @@ from cases import (
 
 import graphattn as ga
 from graphattn.core.backends.paths import BACKENDS
+from graphattn.core.forms.tables import kernel_shapes
 from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 from graphattn.patterns.gallery import GALLERY
@@ -44,7 +45,7 @@ def complete(request, device):
 
 
 def biases_for(graph, heads, device):
-    shapes = form_of(graph).kernel_shapes()
+    shapes = kernel_shapes(form_of(graph).laid)
     return [torch.randn(heads, *shape[1:], device=device, requires_grad=True) for shape in shapes]
 
 

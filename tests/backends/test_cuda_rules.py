@@ -40,11 +40,11 @@ def test_autocast_follows_sdpa(device, backend, of_scores, of_values):
 
 @pytest.mark.parametrize("capturing", [True, False])
 def test_index_tables_outlive_their_cache_once_a_cuda_graph_holds_them(monkeypatch, capturing):
-    layout = form_of(ga.Graph.from_pattern("cross", (3, 11 + capturing))).layout
+    laid = form_of(ga.Graph.from_pattern("cross", (3, 11 + capturing))).laid
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: True)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-        table = weakref.ref(tables.groups(layout, torch.device("cpu"))[0].sensor)
+        table = weakref.ref(tables.groups(laid, torch.device("cpu"))[0].sensor)
     ga.empty_cache()
     gc.collect()
     assert (table() is not None) == capturing

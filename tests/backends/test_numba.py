@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 import graphattn as ga
 from graphattn.core.backends.kernel import Kernel
-from graphattn.core.forms.chosen import Chosen, hearing_all
-from graphattn.core.forms.tables import Group
+from graphattn.core.forms.blocks import Blocks
+from graphattn.core.forms.tables import Group, kernel_shapes
+from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.graph import form_of
 from graphattn.core.operators import OPERATORS
@@ -107,18 +108,18 @@ def test_tiles_chosen_for_each_sample_and_head(threads, cells, picks, planes, co
     sensor = torch.rand(*planes, tiles, sensors).argsort(-1)[..., :picks]
     sensor = sensor.masked_fill(torch.rand(sensor.shape) < 0.1, -1)
     groups = (
-        Group(update.view(tiles, cells), sensor, torch.zeros(tiles, dtype=torch.long)),
-        hearing_all(1, sensors, sensor.device),
+        Group(update.view(tiles, cells), sensor),
+        Group(torch.tensor([[0]]), torch.arange(sensors)[None, None, None]),
     )
     slots = torch.cat([torch.tensor([tiles * cells]), update[:149].argsort()])
-    form = Chosen(updates=updates, sensors=sensors, tables=groups, slots=slots)
+    form = Blocks(updates=updates, sensors=sensors, source=Tiles(groups, slots))
     bias = torch.randn(2, 3, sensors)
     q = torch.randn(2, 3, updates, 40, requires_grad=True)
     k, v = (torch.randn(2, 3, sensors, 40, requires_grad=True) for _ in range(2))
 
     def compute(backend):
         if backend == "numba":
-            graph = ga.Graph(dataclasses.replace(form, sensor_bias=bias))
+            graph = ga.Graph(dataclasses.replace(form, source=Tiles(groups, slots, bias)))
             return ga.attention(q, k, v, graph, scale=0.2, backend=backend)
         logits = 0.2 * q @ k.mT + bias[:, :, None]
         return logits.masked_fill(~form.matrices(q.device).exists, -torch.inf).softmax(-1) @ v
@@ -274,7 +275,7 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
     outputs = []
     for name in ("octagon", "cross", "neighbourhood(3)", "window(3)"):
         graph = ga.Graph.from_pattern(name, grid)
-        bias = fenced(2, *form_of(graph).kernel_shapes()[0][1:], at_end=at_end)
+        bias = fenced(2, *kernel_shapes(form_of(graph).laid)[0][1:], at_end=at_end)
         outputs.append(ga.attention(q, k, v, graph, bias, "numba"))
     builder = ga.TopK(2, calibrate=grid)
     for table in builder.parameters():

@@ -15,6 +15,7 @@ from graph_cases import BATCH, GRAPHS, HEADS, NODES
 
 import graphattn as ga
 from graphattn.core.backends.paths import BACKENDS
+from graphattn.core.forms.tables import kernel_shapes
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.graph import form_of
 
@@ -64,7 +65,7 @@ def case(name, use, seed):
     ):
         given["edges"] = on_edges()
     if use == "dot" and form.kind == "tiles" and rng.random() < 0.6:
-        tables = [torch.randn(HEADS, *s[1:], requires_grad=True) for s in form.kernel_shapes()]
+        tables = [torch.randn(HEADS, *s[1:], requires_grad=True) for s in kernel_shapes(form.laid)]
         leaves += tables
         given["bias"] = tables[0]
     scale = rng.choice([None, 0.7])

@@ -5,6 +5,7 @@ import torch
 from cases import assert_agrees, results, scattered, skip_unless_available
 
 import graphattn as ga
+from graphattn.core.forms.tables import kernel_shapes
 from graphattn.core.graphs.graph import form_of
 from graphattn.patterns import Pattern
 
@@ -16,7 +17,7 @@ def _available(device):
 
 def dot_case(graph, device, batch=1, heads=1, dim=16, dtype=torch.float32, variants=False):
     leaves = [torch.randn(batch, heads, graph.nodes, dim) for _ in range(3)]
-    shapes = form_of(graph).kernel_shapes() if form_of(graph).kind == "tiles" else []
+    shapes = kernel_shapes(form_of(graph).laid) if form_of(graph).kind == "tiles" else []
     leaves += [torch.randn(heads, *shape[0 if variants else 1 :]) for shape in shapes]
     leaves = [x.to(dtype).float().to(device).requires_grad_() for x in leaves]
 
@@ -87,7 +88,7 @@ def test_a_graph_without_edges(device, op):
 
 def test_a_bias_for_each_slide_of_a_kernel(device):
     graph = ga.Graph.from_pattern(Pattern.from_ascii("s s U s", ndim=1, border="slide"), 6)
-    assert form_of(graph).kernel_shapes()[0].variants > 1
+    assert kernel_shapes(form_of(graph).laid)[0][0] > 1
     assert_agrees(*dot_case(graph, device, heads=2, variants=True), "triton")
 
 

@@ -14,6 +14,7 @@ import graphattn as ga
 from graphattn.core.backends import fused, triton
 from graphattn.core.backends.call import Additive, Dot
 from graphattn.core.backends.paths import choose, refusal
+from graphattn.core.forms.biases import checked_biases
 from graphattn.core.graphs.graph import form_of
 
 if reason := fused.torch_problem():
@@ -46,7 +47,7 @@ def problem(call, dtype):
 
 
 def spoil(monkeypatch, paths, call, change):
-    path = paths[layout := call.form.runs_as]
+    path = paths[layout := call.form.layout]
     monkeypatch.setitem(paths, layout, path._replace(run=lambda call: change(path.run(call))))
 
 
@@ -56,7 +57,7 @@ def call_on(path, device):
         graph = ga.TopK(2, calibrate=(6,)).to(device)(x, x)
         return call_of(graph, x, Additive(x[..., 0], x[..., 0]))
     graph = ga.Graph.from_pattern("octagon", (2, 3))
-    biases = form_of(graph).group_biases(x.new_zeros(1, 12, 24), heads=1)
+    biases = checked_biases(form_of(graph), x.new_zeros(1, 12, 24), heads=1)
     return call_of(graph.masked(x.new_ones(1, 6, dtype=torch.bool)), x, Dot(x, x, 0.25, biases))
 
 

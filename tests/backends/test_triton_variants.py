@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import graphattn as ga
-from graphattn.core.backends import dispatch, fused, routed, triton
+from graphattn.core.backends import dispatch, fused, triton
+from graphattn.core.backends.lowering import lowered
 from graphattn.core.backends.triton import blocks
 from graphattn.patterns.gallery import GALLERY
 
@@ -60,8 +61,7 @@ def test_no_size_compiles_or_checks_anew(variants, monkeypatch, graph, op, optio
     masked, leaders = options.pop("masked", False), options.get("global_tokens", 0)
 
     def record(call, backend):
-        own = call._replace(form=call.form.evaluated())
-        own = routed.as_tiles(own) if own.form.kind == "routed" else own
+        own = lowered(call, "triton")
         fields[-1].add(TileCase.fields_like(own))
         return run(call, backend)
 

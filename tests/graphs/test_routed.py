@@ -29,8 +29,8 @@ def test_reference_is_the_definition(grid, leaders, padded):
     q, k, v = (x.detach().double().requires_grad_() for x in features(grid, leaders, 1, 1))
     real = torch.rand(1, q.shape[2]) < (0.7 if padded else 2)
     graph = ga.Routed(20)(q, k, grid, mask=real).masked(real)
-    form, rows = form_of(graph), {}
-    groups = [[j for j in own if j >= 0 and real[0, j]] for own in form.members[0, 0].tolist()]
+    routes, rows = form_of(graph).source, {}
+    groups = [[j for j in own if j >= 0 and real[0, j]] for own in routes.members[0, 0].tolist()]
     assert sorted(j for own in groups for j in own) == [
         j for j in real[0].nonzero() if j >= leaders
     ]
@@ -48,7 +48,7 @@ def test_reference_is_the_definition(grid, leaders, padded):
     for tile in tiles_of(grid, leaders, q.device)[0].tolist():
         tile = [node for node in tile if node >= 0 and real[0, node]]
         votes = sum((attend(node, groups)[0] for node in tile), torch.zeros(len(groups)))
-        picked = votes.argsort(descending=True)[: form.picks].tolist()
+        picked = votes.argsort(descending=True)[: routes.picks].tolist()
         parts = [own for own in alone if own[0] < leaders]
         for number, own in enumerate(groups):
             parts += [[j] for j in own] if number in picked else [own]

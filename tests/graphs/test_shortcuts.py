@@ -7,6 +7,7 @@ import torch
 from cases import assert_agrees, scattered
 
 import graphattn as ga
+from graphattn.core.forms.tables import kernel_shapes
 
 NODES = 45
 GRAPHS = {
@@ -26,8 +27,8 @@ def test_one_graph_serves_calls_of_every_kind_twice(name):
         given = {role: scattered(batch, 2, NODES, 8, layout=layout % 3) for role in "qkv"}
         bias = None
         if biased and name in ("pattern", "padded"):
-            shape = graph._form.kernel_shapes()[0]
-            bias = given["bias"] = torch.randn(2, shape.updates, shape.sensors, requires_grad=True)
+            shape = kernel_shapes(graph._form.laid)[0]
+            bias = given["bias"] = torch.randn(2, *shape[1:], requires_grad=True)
         given["k"].requires_grad_(not frozen)
         qkv = [given[role] for role in roles]
 

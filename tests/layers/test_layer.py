@@ -6,6 +6,7 @@ import torch
 from cases import suited
 
 import graphattn as ga
+from graphattn.core.forms.biases import bias_on_edges, checked_biases
 from graphattn.core.graphs.graph import form_of
 from graphattn.core.layers import linear
 from graphattn.patterns import (
@@ -88,7 +89,7 @@ def test_a_relative_bias_depends_on_the_offset_alone(graph, grid):
         table.data = torch.arange(table.numel()).view_as(table) + 1000.0 * index
     built = layer.builder(*[torch.zeros(1, 1, grid[0] * grid[1], 4)] * 2, grid)
     form = form_of(built)
-    values = form.bias_on_edges(form.group_biases(layer.bias(form, grid), 1))[0].tolist()
+    values = bias_on_edges(form, checked_biases(form, layer.bias(form, grid), 1))[0].tolist()
     seen = {
         (value // 1000, s // grid[1] - u // grid[1], s % grid[1] - u % grid[1], value)
         for s, u, value in zip(*(x.tolist() for x in built.edges()), values, strict=True)

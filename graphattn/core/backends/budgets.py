@@ -1,6 +1,5 @@
 """The check of a routed call: how many groups each sample and head must hear key by key."""
 
-import dataclasses
 import math
 
 import torch
@@ -8,7 +7,10 @@ from torch import Tensor
 
 from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.routed import GOLDEN, TURN, grouped_rows
-from graphattn.core.forms.routed import Routes, tiles_of
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.blocks import Blocks
+from graphattn.core.forms.heads import PerHead
+from graphattn.core.forms.routed import Routes, query_tiles
 from graphattn.core.tensors.precision import no_autocast, widened
 from graphattn.core.tensors.tracing import is_eager, pinned
 
@@ -27,37 +29,45 @@ _LOWEST_POWER = -60
 
 def checked(call: Call) -> Call:
     """`call`, with a budget for each sample and head if its graph asks for a check."""
-    form = call.form
-    if not isinstance(form, Routes) or form.tolerance is None:
+    form, routes = call.form, call.form.source
+    if not isinstance(routes, Routes) or routes.tolerance is None:
         return call
     if call.key != ("routed", "softmax_sum", "dot") or call.v.shape[0] == 0:
         return call
     assert isinstance(call.score, Dot)
-    tolerance, form = form.tolerance, dataclasses.replace(form, rows=grouped_rows(call, form))
+    tolerance = routes.tolerance
+    routes = routes._replace(rows=grouped_rows(call, routes), tolerance=None)
     with torch.no_grad(), no_autocast(call.v.device):
-        picks = _smallest_budgets(call.score.q.detach(), call.score.scale, form, tolerance)
-    groups, size = pinned(form.members.shape[2:])
-    if not is_eager(call.v) or picks.is_meta:  # the budgets cannot be read, so any must fit
-        return call._replace(form=form.by_head([groups] * call.heads, picks, [0] * call.heads))
-    form.budgets.append((picks * size).clamp(max=form.sensors - form.global_tokens))
-    return call._replace(form=form.by_head(picks.amax(0).tolist(), picks, picks.amin(0).tolist()))
+        picks = _smallest_budgets(call.score, form, routes, tolerance)
+    groups, size = pinned(routes.members.shape[2:])
+    fewest, most = [0] * call.heads, [groups] * call.heads  # any budget that cannot be read fits
+    if is_eager(call.v) and not picks.is_meta:
+        routes.budgets.append((picks * size).clamp(max=form.sensors - form.global_tokens))
+        fewest, most = picks.amin(0).tolist(), picks.amax(0).tolist()
+    forms = []
+    for head in range(call.heads):
+        own = routes.of_head(head, call.heads)._replace(picks=most[head])
+        if fewest[head] < most[head]:
+            own = own._replace(sample_picks=picks[:, head : head + 1], fewest_picks=fewest[head])
+        forms.append(Blocks(**form.sides(), source="" if fewest[head] >= groups else own))
+    return call._replace(form=PerHead(**form.sides(), forms=tuple(forms)))
 
 
-def _smallest_budgets(q: Tensor, scale: float, form: Routes, tolerance: float) -> Tensor:
+def _smallest_budgets(score: Dot, form: Form, routes: Routes, tolerance: float) -> Tensor:
     """`(batch, heads)` numbers of groups: all where no worthwhile budget is close enough."""
-    assert form.rows is not None
-    (groups, size), device = pinned(form.members.shape[2:]), q.device
+    assert routes.rows is not None
+    q, (groups, size), device = score.q.detach(), pinned(routes.members.shape[2:]), score.q.device
     tried = torch.tensor([*_worthwhile(groups, size, q.dtype), groups], device=device)
     nodes = _spread_queries(form, device).expand(q.shape[0], -1)
-    tiles, slots = tiles_of(pinned(form.grid), pinned([form.global_tokens])[0], device)
+    tiles, slots = query_tiles(form)
     sample, tile = torch.arange(q.shape[0], device=device)[:, None], slots[nodes] // tiles.shape[1]
-    queries = widened(q[sample, :, nodes]) * scale
-    ranks = _ranks(form.ranking.expand(*q.shape[:2], -1, -1)[sample, :, tile])
+    queries = widened(q[sample, :, nodes]) * score.scale
+    ranks = _ranks(routes.ranking.expand(*q.shape[:2], -1, -1)[sample, :, tile])
     picked = (ranks[..., None, :] < tried[:, None]).to(queries.dtype)
-    counts = form.counts().to(queries.dtype).expand(*q.shape[:2], -1)
+    counts = routes.counts(form).to(queries.dtype).expand(*q.shape[:2], -1)
     errors, powers = [], []
     for head in range(q.shape[1]):  # one at a time stays in the cache
-        keys, values = (widened(x.detach()[:, head]) for x in form.rows)
+        keys, values = (widened(x.detach()[:, head]) for x in routes.rows)
         routed = _outputs(
             queries[:, :, head], keys, values, counts[:, head], picked[:, :, head], size
         )
@@ -77,7 +87,7 @@ def _worthwhile(groups: int, size: int, dtype: torch.dtype) -> list[int]:
     return sorted({max(round(most / STEP**step), 1) for step in range(steps + 1)})
 
 
-def _spread_queries(form: Routes, device: torch.device) -> Tensor:
+def _spread_queries(form: Form, device: torch.device) -> Tensor:
     """`(batch or 1, QUERIES)` nodes: one from each equal run of the real ones.
 
     Its place in the run follows the golden ratio, or a grid's width could put all in one column.

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphattn.core.forms.base import Biases, Form
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.biases import Biases
 from graphattn.core.scores.traced import Traced
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.padding import zeroed

@@ -30,15 +30,16 @@ def degrees(
     """`form.degrees`, by a fused path where the back end has one."""
     if form.parts:
         return by_head.degrees([degrees(part, backend, device, dtype) for part in form.parts])
-    if isinstance(form, Ranked):
-        batch, heads = form.planes()
-        nothing = torch.empty(batch, heads, form.sensors, 0, device=device, dtype=dtype)
-        call = Call(form, "degrees", Given(), nothing, heads, forced=backend != "auto")
-        call = lowered(call, backend)
-        if isinstance(form := call.form, Ranked) and (name := paths.fused(call, backend)):
-            both = paths.path_of(call, name).run(call).to(dtype)
-            return both[..., : form.updates], both[..., form.updates :]
-    return form.evaluated().degrees(device, dtype)
+    if not isinstance(form, Ranked):
+        return form.degrees(device, dtype)
+    batch, heads = form.planes()
+    nothing = torch.empty(batch, heads, form.sensors, 0, device=device, dtype=dtype)
+    call = Call(form, "degrees", Given(), nothing, heads, forced=backend != "auto")
+    call = lowered(call, backend)
+    if not isinstance(call.form, Ranked):
+        return call.form.degrees(device, dtype)
+    both = paths.path_of(call, paths.fused(call, backend) or "torch").run(call).to(dtype)
+    return both[..., : form.updates], both[..., form.updates :]
 
 
 def route(asked: routed.Question) -> tuple[Tensor, Tensor]:

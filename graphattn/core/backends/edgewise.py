@@ -9,8 +9,9 @@ from torch import Tensor
 from graphattn.core.backends.call import Call, Changes, Dot, prepared, unchanged, ungrouped
 from graphattn.core.backends.modifying import renumbered
 from graphattn.core.forms.base import Form, both
-from graphattn.core.forms.chosen import Chosen
+from graphattn.core.forms.biases import bias_matrix
 from graphattn.core.forms.edges import EdgeList, Edges, earlier
+from graphattn.core.forms.tiles import Tiles
 from graphattn.core.scores.tracing import trace_score
 from graphattn.core.tensors.precision import wide
 
@@ -83,9 +84,9 @@ def flattened(call: Call) -> Call:
         return mod(x, i // updates // heads, i // updates % heads, i % updates, j % sensors)
 
     if isinstance(score, Dot) and score.tables is not None:
-        score = score._replace(tables=None, on_edges=on_edges(form.bias_matrix(score.tables)))
-    if isinstance(form, Chosen) and form.sensor_bias is not None:
-        score = score._replace(on_edges=on_edges(form.sensor_bias[:, :, None]))
+        score = score._replace(tables=None, on_edges=on_edges(bias_matrix(form, score.tables)))
+    if isinstance(form.source, Tiles) and form.source.key_bias is not None:
+        score = score._replace(on_edges=on_edges(form.source.key_bias[:, :, None]))
     if dropout is not None:
         own, theirs = joined(dropout.update_keys), dropout.sensor_keys.repeat(planes)
         dropout = dropout._replace(update_keys=own, sensor_keys=theirs)

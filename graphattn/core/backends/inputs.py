@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from graphattn.core.backends.call import Additive, Call, Dot, Leaky
-from graphattn.core.forms.chosen import Chosen
 from graphattn.core.forms.edges import Edges
-from graphattn.core.forms.tables import Layout
+from graphattn.core.forms.tables import Laid
 from graphattn.core.forms.tiles import Tiles
 from graphattn.core.tensors.softmax import log_weights
 
@@ -50,7 +49,7 @@ class BlockInputs(CallInputs):
     global_tokens: int = 0
 
     @property
-    def layout(self) -> Layout:
+    def laid(self) -> Laid:
         return self.pattern, tuple(self.grid), tuple(self.sensor_grid), self.global_tokens
 
 
@@ -79,14 +78,14 @@ def call_fields(call: Call, convert: Callable[[Tensor], Tensor] = Tensor.float) 
 
 def block_fields(call: Call) -> dict[str, Any]:
     """Those that `BlockInputs` adds. Each back end gives the `graph` of a mask or an edge list."""
-    form = call.form
+    form, source = call.form, call.form.source
     fields: dict[str, Any] = {"kind": form.kind}
-    if isinstance(form, Tiles):
-        pattern, grid, sensor_grid, count = form.layout
+    if form.pattern is not None:
+        pattern, grid, sensor_grid, count = form.laid
         fields.update(pattern=pattern, grid=grid, sensor_grid=sensor_grid, global_tokens=count)
-    elif isinstance(form, Chosen):
-        fields["graph"] = [table for group in form.tables for table in (group.update, group.sensor)]
-        fields["key_bias"] = None if form.sensor_bias is None else form.sensor_bias.float()
+    elif isinstance(source, Tiles):
+        fields["graph"] = [table for own in source.groups for table in (own.update, own.sensor)]
+        fields["key_bias"] = None if source.key_bias is None else source.key_bias.float()
     return fields
 
 

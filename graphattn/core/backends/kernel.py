@@ -232,7 +232,7 @@ def _replayed(skeleton: Call, tensors: Sequence[Tensor], d_out: Tensor) -> list[
         # One tensor may derive from another. An alias of each gets only its own part.
         aliases = [tensor.view_as(tensor) for tensor in tensors]
         call = leaves.fill(skeleton, aliases)
-        out = plain_torch.paths()[call.form.runs_as].run(call).to(d_out.dtype).expand(d_out.shape)
+        out = plain_torch.paths()[call.form.layout].run(call).to(d_out.dtype).expand(d_out.shape)
     if not out.requires_grad:
         return [None] * len(tensors)
     learning = [alias for alias in aliases if alias.requires_grad]

@@ -72,5 +72,5 @@ def _fastest(call: Call, passed_over: dict[str, str]) -> str:
 
 
 def path_of(call: Call, backend: str) -> Path:
-    path: Path = BACKENDS[backend].paths()[call.form.runs_as]
+    path: Path = BACKENDS[backend].paths()[call.form.layout]
     return path

@@ -10,7 +10,7 @@ from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.fused import DTYPES
 from graphattn.core.backends.inputs import CallInputs
 from graphattn.core.forms.ranked import Ranked
-from graphattn.core.forms.within import Within
+from graphattn.core.forms.within import candidates
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Inputs(CallInputs):
 
 def refusal(call: Call) -> str | None:
     assert isinstance(call.form, Ranked)
-    unscored = "it cannot score the edges of within=" if isinstance(call.form, Within) else None
+    unscored = "it cannot score the edges of within=" if call.form.within else None
     return refusal_to_rank(call.form) or unscored
 
 
@@ -72,7 +72,7 @@ def inputs_of(call: Call, q: Tensor, k: Tensor, fields: dict[str, Any]) -> Input
 def candidate_scores(call: Call) -> Call:
     """The call that scores the edges of `within`, in float32 so that rounding makes no ties."""
     form = call.form
-    assert isinstance(form, Within)
+    assert isinstance(form, Ranked)
     q, k = (x.float().expand(form.planes()[0], -1, -1, -1) for x in features(call))
     score = Dot(q, k, q.shape[3] ** -0.5)
-    return Call(form.listed(), "scores", score, k, q.shape[1], forced=call.forced)
+    return Call(candidates(form), "scores", score, k, q.shape[1], forced=call.forced)

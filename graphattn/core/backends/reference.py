@@ -10,14 +10,15 @@ from graphattn.core.backends import edgewise, routed
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, Leaky, prepared
 from graphattn.core.backends.modifying import modified, sinks_of
 from graphattn.core.backends.table import Path, Table
-from graphattn.core.forms.base import MAX_DENSE_NODES, Matrices
+from graphattn.core.forms.base import MAX_DENSE_NODES, Form, Matrices
+from graphattn.core.forms.biases import bias_matrix
 from graphattn.core.forms.routed import Routes
 from graphattn.core.tensors.softmax import log_weights, masked_logsumexp, masked_softmax
 
 
 def run(call: Call) -> Tensor:
-    if isinstance(call.form, Routes) and isinstance(call.score, Dot):
-        return _routed(call)
+    if isinstance(call.form.source, Routes) and isinstance(call.score, Dot):
+        return _routed(call, call.form.source)
     repeats_differ = call.score.on_edges is not None or call.dropout is not None
     call = prepared(edgewise.expanded(call, repeats_differ or call.primitive == "scores"))
     matrices = call.form.matrices(call.v.device)
@@ -49,7 +50,7 @@ def scores(call: Call, matrices: Matrices) -> Tensor:
         return weights
     found = _modified(call, _of_nodes(call), matrices.exists)
     if isinstance(call.score, Dot) and call.score.tables is not None:
-        found = found + call.form.bias_matrix(call.score.tables)
+        found = found + bias_matrix(call.form, call.score.tables)
     if weights is not None and call.weighted and call.primitive == "softmax_sum":
         found = found + log_weights(weights)
     return (
@@ -110,27 +111,28 @@ def _dot(score: Dot) -> Tensor:
     return products * score.scale + _spoiled(score.q, score.k)
 
 
-def _routed(call: Call) -> Tensor:
+def _routed(call: Call, routes: Routes) -> Tensor:
     """Ordinary attention, in which each key outside a node's picks is its group's mean key."""
     call = prepared(call)
-    assert isinstance(call.form, Routes)
-    alpha, heard = routed_coefficients(call)
+    alpha, heard = routed_coefficients(call, routes)
     if (dropout := call.dropout) is not None:
-        keys, (seat, group) = routed.seat_keys(call.form, dropout), places(call.form)
-        own, of_group = keys[seat], keys[group - call.form.members.shape[2]]
+        keys, (seat, group) = (
+            routed.seat_keys(call.form, routes, dropout),
+            places(call.form, routes),
+        )
+        own, of_group = keys[seat], keys[group - routes.members.shape[2]]
         picked = call.form.matrices(call.v.device).exists
         keys = torch.where(picked, own[:, :, None], of_group[:, :, None])
         alpha = dropout.applied(alpha, dropout.update_keys[..., None], keys)
     return mix(alpha, call.v, heard)
 
 
-def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
+def routed_coefficients(call: Call, routes: Routes) -> tuple[Tensor, Tensor]:
     """`α`, and who is heard at all."""
     form, score = call.form, call.score
-    assert isinstance(form, Routes)
     assert isinstance(score, Dot)
-    means = routed.group_means(score.k, form.members, form.sensor_mask)
-    group = places(form)[1][..., None].expand_as(score.k)
+    means = routed.group_means(score.k, routes.members, form.sensor_mask)
+    group = places(form, routes)[1][..., None].expand_as(score.k)
     by_mean = _dot(score._replace(k=means.gather(2, group)))
     picked = form.matrices(call.v.device).exists
     heard = form.without_padding(torch.ones_like(picked))
@@ -138,10 +140,10 @@ def routed_coefficients(call: Call) -> tuple[Tensor, Tensor]:
     return masked_softmax(logits, heard, sinks_of(call, 4)), heard
 
 
-def places(form: Routes) -> tuple[Tensor, Tensor]:
+def places(form: Form, routes: Routes) -> tuple[Tensor, Tensor]:
     """Each sensor's place among the seats, and its group."""
-    seat = form.seats()[..., : form.sensors].argsort(dim=-1)
-    return seat, (seat - form.global_tokens).clamp(min=0) // form.members.shape[3]
+    seat = routes.seats(form)[..., : form.sensors].argsort(dim=-1)
+    return seat, (seat - form.global_tokens).clamp(min=0) // routes.members.shape[3]
 
 
 def paths() -> Table:

@@ -1,5 +1,6 @@
 """A call on a routed graph, as one on chosen tiles whose last sensors are the groups' means."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 
 from graphattn.core.backends.call import Call, Dot, Dropout, ungrouped
 from graphattn.core.backends.numba.pool import new_floats
-from graphattn.core.forms.grouped import gather, present
+from graphattn.core.forms.base import Form
 from graphattn.core.forms.routed import Routes
+from graphattn.core.forms.tiles import gather, present
 from graphattn.core.tensors.padding import zeroed
 from graphattn.core.tensors.precision import wide
-from graphattn.core.tensors.tracing import is_eager
+from graphattn.core.tensors.tracing import is_eager, pinned
 
 TAME = 1e15
 """For the choice, a larger feature counts as 0, as does one that is not finite."""
@@ -48,16 +50,15 @@ def new_choice(asked: Question) -> list[Tensor]:
     ]
 
 
-def as_tiles(call: Call) -> Call:
-    form = call.form
-    assert isinstance(form, Routes)
-    if call.score.kind != "dot":
-        return call._replace(form=form.picked_edges())
+def with_means(call: Call) -> Call:
+    form, routes = call.form, call.form.source
+    assert isinstance(routes, Routes)
     assert isinstance(call.score, Dot)
-    (k, v), dropout = form.rows or grouped_rows(call, form), call.dropout
+    (k, v), dropout = routes.rows or grouped_rows(call, routes), call.dropout
     if dropout is not None:
-        dropout = dropout._replace(sensor_keys=seat_keys(form, dropout))
-    tiles = form.by_group(wide(v.dtype))
+        dropout = dropout._replace(sensor_keys=seat_keys(form, routes, dropout))
+    source, (rows,) = routes.with_means(form, wide(v.dtype)), pinned(k.shape[2:3])
+    tiles = dataclasses.replace(form, source=source, sensors=rows, sensor_mask=None)
     return call._replace(form=tiles, score=call.score._replace(k=k), v=v, dropout=dropout)
 
 
@@ -67,23 +68,25 @@ def group_means(x: Tensor, members: Tensor, mask: Tensor | None) -> Tensor:
     return gather(zeroed(x, mask), members).sum(3) / sizes.clamp(min=1)
 
 
-def seat_keys(form: Routes, dropout: Dropout) -> Tensor:
-    """Dropout's keys for the sensors of `form.by_group`. So a group's mean is dropped whole."""
-    groups, size = form.members.shape[2:]
+def seat_keys(form: Form, routes: Routes, dropout: Dropout) -> Tensor:
+    """Dropout's keys for the sensors of `with_means`. So a group's mean is dropped whole."""
+    groups, size = routes.members.shape[2:]
     spare = form.global_tokens + groups * size - form.sensors
     keys = dropout.sensor_keys
     return torch.cat([keys, keys[:spare], keys[:groups] * _SCRAMBLE])
 
 
-def grouped_rows(call: Call, form: Routes) -> tuple[Tensor, Tensor]:
+def grouped_rows(call: Call, routes: Routes) -> tuple[Tensor, Tensor]:
     """The keys and the values group by group, which a kernel reads faster, and then their means."""
-    call, seats, sizes = ungrouped(call), form.seats(), form.group_sizes()
+    call, form = ungrouped(call), call.form
     assert isinstance(call.score, Dot)
-    return _grouped(call.score.k, form, seats, sizes), _grouped(call.v, form, seats, sizes)
+    seats, sizes = routes.seats(form), routes.group_sizes(form)
+    k, v = (_grouped(x, form, routes, seats, sizes) for x in (call.score.k, call.v))
+    return k, v
 
 
-def _grouped(x: Tensor, form: Routes, seats: Tensor, sizes: Tensor) -> Tensor:
-    (batch, heads, sensors, dim), (groups, size) = x.shape, form.members.shape[2:]
+def _grouped(x: Tensor, form: Form, routes: Routes, seats: Tensor, sizes: Tensor) -> Tensor:
+    (batch, heads, sensors, dim), (groups, size) = x.shape, routes.members.shape[2:]
     # One copy, from the layout that a layer's features have in memory.
     seats = F.pad(seats, (0, groups)).clamp(min=0)
     sample, head = (torch.arange(count, device=x.device) for count in (batch, heads))

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from graphattn.core.forms.tables import Laid
+from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 from graphattn.patterns.limits import check_limit
 
 MAX_DENSE_NODES = 2**15
 
 Grid = tuple[int, ...]
-Biases = tuple[Tensor | None, ...]
-"""For each group of tiles, `(heads, variants or 1, update cells, sensor cells)` or None."""
 
 
 class Matrices(NamedTuple):
@@ -32,19 +31,17 @@ class Matrices(NamedTuple):
 class Form:
     """A graph from sensor nodes to update nodes. With one node set, the two sides coincide.
 
-    A form whose edges the batch shares supplies `edge_list`; any other supplies `matrices`.
+    It is in one of three layouts, `Blocks`, `Edges` or `Ranked`, or has one for each head.
     """
 
-    kind: ClassVar[str]
-    """Its name in messages and in `record_paths`."""
-    runs_as: ClassVar[str] = "blocks"
-    """Its layout, which is `"blocks"`, `"edges"` or `"ranked"`. A back end has a path for each."""
+    layout: ClassVar[str]
+    """A back end has a path for each."""
 
     sensors: int
     updates: int
-    grid: Grid | None = None
+    grid: Grid = ()
     """That of the update nodes after the global tokens, where it is known."""
-    sensor_grid: Grid | None = None
+    sensor_grid: Grid = ()
     global_tokens: int = 0
     causal_axes: tuple[int, ...] = ()
     """The axes of the grid along which no node hears a later one."""
@@ -59,6 +56,25 @@ class Form:
     """The tensor that its weights are read from, which a layer learns if it is a parameter."""
     from_scores: bool = False
     """Whether its weights come from `q·k`, as Top-k's do, so that `dot` must not count them."""
+    source: object = None
+    """What blocks come from."""
+
+    @property
+    def kind(self) -> str:
+        """Its name in messages and in `record_paths`."""
+        return self.layout
+
+    @property
+    def pattern(self) -> str | None:
+        """That which its blocks come from, as JSON, or "" if every node hears every node."""
+        return self.source if isinstance(self.source, str) else None
+
+    @property
+    def laid(self) -> Laid:
+        """The key of a pattern's tables. A form holds none, so they are constants in a trace."""
+        assert isinstance(self.source, str)
+        (leaders,) = pinned([self.global_tokens])
+        return self.source, pinned(self.grid), pinned(self.sensor_grid), leaders
 
     @property
     def shared(self) -> bool:
@@ -103,10 +119,6 @@ class Form:
         """The graph of one of `heads` heads."""
         return self
 
-    def evaluated(self) -> Form:
-        """The form that back ends run. A search for neighbours waits for this, and for the mask."""
-        return self
-
     def batch_tensors(self) -> dict[str, Tensor]:
         """The form's tensors that have `(batch, heads)` axes, by their name in messages."""
         masks = {"the padding mask": self.update_mask, "the sensors' mask": self.sensor_mask}
@@ -124,14 +136,7 @@ class Form:
 
     def matrices(self, device: torch.device) -> Matrices:
         """The graph on `device`, after the padding masks."""
-        self.check_dense()
-        sensor, update = self.edge_list(device)
-        exists = torch.zeros(self.updates, self.sensors, dtype=torch.bool, device=device)
-        exists[update, sensor] = True
-        weights = self.edge_weights(device)
-        return Matrices(
-            self.without_padding(exists), None if weights is None else self.as_matrix(weights)
-        )
+        raise NotImplementedError
 
     def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The total weight into each update node and out of each sensor, each `(…, nodes)`."""
@@ -155,21 +160,6 @@ class Form:
         if self.update_mask is not None:
             exists = exists & self.update_mask[:, None, :, None]
         return exists if self.sensor_mask is None else exists & self.sensor_mask[:, None, None, :]
-
-    def group_biases(self, bias: Tensor | Sequence[Tensor], heads: int) -> Biases:
-        """A user's position bias, checked and laid out as the groups of tiles are."""
-        raise InputError(
-            f"only a pattern, or a mask for each sample, takes a bias, got {self.kind!r}; "
-            "use score_mod=, or on an edge list edge_bias="
-        )
-
-    def bias_on_edges(self, biases: Biases) -> Tensor:
-        """`(heads, edges)`: the position bias of each edge of `edge_list`."""
-        raise NotImplementedError
-
-    def bias_matrix(self, biases: Biases) -> Tensor:
-        """`(…, update, sensor)`: the position bias of each pair that is an edge."""
-        return self.as_matrix(self.bias_on_edges(biases))
 
     # The rest is for forms that are `shared`.
 

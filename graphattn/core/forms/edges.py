@@ -1,4 +1,4 @@
-"""The edge form: any sparse graph, as a sorted list of edges that the whole batch shares."""
+"""The edge layout: any sparse graph, as a sorted list of edges that the whole batch shares."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -92,8 +92,7 @@ class EdgeList:
 class Edges(Form):
     """`values` is `(edges,)`, or `(batch, heads, edges)` when it is attention."""
 
-    kind: ClassVar[str] = "edges"
-    runs_as: ClassVar[str] = "edges"
+    layout: ClassVar[str] = "edges"
 
     edges: EdgeList
     lookup: Tensor | None = None
@@ -143,10 +142,14 @@ class Edges(Form):
 
     def matrices(self, device: torch.device) -> Matrices:
         """The repeats of an edge add their weights."""
-        exists, weights = super().matrices(device)
+        self.check_dense()
+        (sensor, update), weights = self.edge_list(device), self.edge_weights(device)
+        exists = torch.zeros(self.updates, self.sensors, dtype=torch.bool, device=device)
+        exists[update, sensor] = True
         if weights is None and self.edges.repeats:
-            weights = self.as_matrix(torch.ones(self.edge_count(), device=device))
-        return Matrices(exists, weights)
+            weights = torch.ones(len(sensor), device=device)
+        matrix = None if weights is None else self.as_matrix(weights)
+        return Matrices(self.without_padding(exists), matrix)
 
     def live_edges(self, device: torch.device) -> Tensor | None:
         live = super().live_edges(device)

@@ -3,23 +3,22 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from graphattn.core.forms.base import Form, Matrices
+from graphattn.core.forms.blocks import lay_out
 from graphattn.core.forms.edges import earlier
-from graphattn.core.forms.tiles import lay_out
 from graphattn.core.tensors.caching import planned
-from graphattn.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class PerHead(Form):
     """If the batch shares them all, its edge list is their union. A head ignores the others'."""
 
-    kind: ClassVar[str] = "heads"
+    layout: ClassVar[str] = "heads"
 
     forms: tuple[Form, ...]
 
@@ -50,15 +49,6 @@ class PerHead(Form):
         for head, form in enumerate(self.forms):
             tensors |= {f"{name} of head {head}": x for name, x in form.batch_tensors().items()}
         return tensors
-
-    def group_biases(self, bias: Any, heads: int) -> Any:
-        """One `Biases` or None for each head, from one bias or None for each."""
-        if not isinstance(bias, list | tuple) or len(bias) != len(self.forms):
-            raise InputError(
-                f"a graph for each of {len(self.forms)} heads takes a list of as many biases"
-            )
-        pairs = zip(self.forms, bias, strict=True)
-        return tuple([None if own is None else form.group_biases(own, 1) for form, own in pairs])
 
     def of_head(self, head: int, heads: int) -> Form:
         return self.parts[head]
@@ -108,7 +98,7 @@ class PerHead(Form):
         return join_heads(spread, 1)
 
     def _union(self, device: torch.device) -> tuple[Tensor, ...]:
-        if all(form.kind == "tiles" for form in self.forms):
+        if all(form.pattern is not None for form in self.forms):
             return _union_of_patterns(self.origin, device)
         return _union(self.forms, device)
 
@@ -127,9 +117,9 @@ def _union(forms: Sequence[Form], device: torch.device) -> tuple[Tensor, ...]:
 
 
 @planned
-def _union_of_patterns(layouts: object, device: torch.device) -> tuple[Tensor, ...]:
-    assert isinstance(layouts, tuple)
-    union = _union([lay_out(*layout) for layout in layouts], torch.device("cpu"))
+def _union_of_patterns(each: object, device: torch.device) -> tuple[Tensor, ...]:
+    assert isinstance(each, tuple)
+    union = _union([lay_out(*laid) for laid in each], torch.device("cpu"))
     return tuple(table.to(device) for table in union)
 
 

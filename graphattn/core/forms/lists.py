@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.core.forms import within
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.blocks import Blocks, lay_out
 from graphattn.core.forms.edges import Edges, listed
-from graphattn.core.forms.grouped import Grouped, present
 from graphattn.core.forms.heads import PerHead, join_heads
 from graphattn.core.forms.masks import Mask, keys_of, row_lengths
 from graphattn.core.forms.nearest import Nearest
-from graphattn.core.forms.routed import Routes
-from graphattn.core.forms.tiles import Tiles, lay_out
-from graphattn.core.forms.within import Within
+from graphattn.core.forms.ranked import Ranked
+from graphattn.core.forms.tiles import Tiles, present
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.patterns.limits import MAX_TABLE_ENTRIES, check_limit
 
@@ -45,19 +45,17 @@ class Lists(NamedTuple):
 @torch.no_grad()
 def lists_of(form: Form, device: torch.device) -> Lists:
     """The lists of a form that has no `parts`. Those of padded update nodes may not be empty."""
-    if isinstance(form, Nearest) and not form.global_tokens:  # a tile for each node, in order
-        return _of_groups(form.evaluated(), device)._replace(list_of_node=None)
-    form = form.evaluated()
-    if isinstance(form, Routes):
-        form = form.picked_edges()
-    elif isinstance(form, Within):
-        form = form.on_edges()
-    if isinstance(form, Grouped):
-        return _of_groups(form, device)
+    source = form.source
+    if isinstance(form, Blocks) and not isinstance(source, Mask):
+        lists = _of_tiles(form, form.tiles(device))
+        in_order = isinstance(source, Nearest) and not form.global_tokens  # a tile for each node
+        return lists._replace(list_of_node=None) if in_order else lists
+    if isinstance(form, Ranked) and form.within is not None:
+        form = within.on_edges(form)
     if form.shared:
         return _of_edges(form, device)
-    if isinstance(form, Mask) and not form.is_matrix and is_eager() and form.rows.numel():
-        return _of_runs(form, device)
+    if isinstance(source, Mask) and not source.is_matrix and is_eager() and source.rows.numel():
+        return _of_runs(form, source.rows_on(device))
     return _of_matrices(form, device)
 
 
@@ -75,7 +73,7 @@ def neighbours(form: Form, device: torch.device) -> tuple[Tensor, Tensor]:
 
 def edges(form: Form) -> tuple[Tensor, Tensor]:
     """`form.edge_list`, or one for each sample of a k-NN graph."""
-    if not isinstance(form, Nearest):
+    if not isinstance(form.source, Nearest):
         return form.edge_list(form.home)
     index, real = neighbours(form, form.home)
     update, column = real.any(0)[0].nonzero(as_tuple=True)
@@ -84,7 +82,7 @@ def edges(form: Form) -> tuple[Tensor, Tensor]:
 
 def live_edges(form: Form, device: torch.device) -> Tensor:
     """`(batch or 1, heads or 1, edges)`: which of `edges` a sample and head have."""
-    if isinstance(form, Nearest):
+    if isinstance(form.source, Nearest):
         real = neighbours(form, device)[1]
         return real[:, :, real.any(0)[0]]
     if isinstance(form, PerHead):
@@ -98,13 +96,13 @@ def as_edges(form: Form, device: torch.device) -> Edges:
     """A shared graph keeps its order of edges. Any other lists every pair, and keeps its own."""
     if isinstance(form, Edges):
         return form
-    if isinstance(form, Tiles | Mask) and form.shared:
+    if isinstance(form, Blocks) and form.shared:
         return form.as_edges(device)
     if isinstance(form, PerHead) and form.shared:
         union = listed(form, *form.edge_list(device), None).edges
         values = form.edge_weights(device) * live_edges(form, device)
         return Edges(**form.sides(), edges=union, values=values)
-    exists, weights = form.evaluated().matrices(device)
+    exists, weights = form.matrices(device)
     kept = exists if weights is None else exists & (weights > 0)
     weights = None if weights is None else torch.where(kept, weights, 1).flatten(2)
     pairs = lay_out("", (form.updates,), (form.sensors,), 0).as_edges(device).edges
@@ -130,23 +128,23 @@ def _table(form: Form, device: torch.device) -> Tensor:
     return torch.where(form.update_mask[:, None, :, None], table, -1)
 
 
-def _of_groups(form: Grouped, device: torch.device) -> Lists:
+def _of_tiles(form: Form, tiles: Tiles) -> Lists:
     sensors, owners, list_of_slot, lists, longest = [], [], [], 0, 1
-    for update, sensor, _ in form.groups(device):
-        tiles, cells = sensor.size(-2), sensor.size(-1)
+    for update, sensor, _ in tiles.groups:
+        count, cells = sensor.size(-2), sensor.size(-1)
         heard = torch.where(present(sensor, form.sensor_mask), sensor, -1).flatten(-2)
         sensors.append(heard if heard.ndim == 3 else heard[None, None])
-        numbers = torch.arange(lists, lists + tiles, device=device)[:, None]
+        numbers = torch.arange(lists, lists + count, device=sensor.device)[:, None]
         owners.append(numbers.expand(-1, cells).flatten())
         list_of_slot.append(numbers.expand(-1, update.size(1)).flatten())
-        lists, longest = lists + tiles, max(longest, cells)
+        lists, longest = lists + count, max(longest, cells)
     planes = torch.broadcast_shapes(*(own.shape[:2] for own in sensors))
     return Lists(
         sensor=torch.cat([own.expand(*planes, -1) for own in sensors], dim=2),
         owner=torch.cat(owners),
         lists=lists,
         longest=longest,
-        list_of_node=torch.cat(list_of_slot)[form.slot_of_node(device)],
+        list_of_node=torch.cat(list_of_slot)[tiles.slots],
     )
 
 
@@ -156,9 +154,9 @@ def _of_edges(form: Form, device: torch.device) -> Lists:
     return Lists(heard, update.contiguous(), form.updates, None)
 
 
-def _of_runs(form: Mask, device: torch.device) -> Lists:
+def _of_runs(form: Form, rows: Tensor) -> Lists:
     """A run of negative keys fills each query's list to its longest in any sample and head."""
-    lengths = row_lengths(rows := form.rows_on(device))
+    lengths = row_lengths(rows)
     longest = lengths.amax((0, 1))
     filling = F.pad((lengths - longest)[..., None], (0, 1))
     owner = torch.repeat_interleave(longest)

@@ -1,105 +1,64 @@
-"""Masks: graphs that say for each pair whether it is an edge, and that run in blocks of pairs."""
+"""Masks, which say for each pair whether it is an edge."""
 
-import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.forms.base import Biases, Form, Matrices
-from graphattn.core.forms.edges import EdgeList, Edges
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.edges import EdgeList
 from graphattn.core.tensors.caching import Plans
 from graphattn.core.tensors.heads import one_head
-from graphattn.errors import InputError
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Mask(Form):
-    kind: ClassVar[str] = "mask"
-
+class Mask(NamedTuple):
     rows: Tensor
     """`(queries, …)` if the batch shares it, and otherwise after `(batch or 1, heads or 1)`.
 
     Either booleans, one for each key, or the *bounds* of each query's runs of keys in ascending
     order: first, stop, first, stop, and so on. Empty runs fill the shorter rows.
     """
-    picked_among: float | Tensor = 1.0
     plans: Plans | None = None
     """Where to keep what is derived from `rows`, if they are used again."""
+    picked_among: float | Tensor = 1.0
 
     @property
-    def shared(self) -> bool:
-        return self.rows.ndim == 2
+    def tensor(self) -> Tensor:
+        return self.rows
 
     @property
     def is_matrix(self) -> bool:
         return self.rows.dtype == torch.bool
 
-    @property
-    def home(self) -> torch.device:
-        return (self.rows if self.values is None else self.values).device
-
-    @property
-    def origin(self) -> object:
-        return self.plans
-
-    def batch_tensors(self) -> dict[str, Tensor]:
-        own = {} if self.shared else {"the graph": self.rows.to(self.home)}
-        return super().batch_tensors() | own
-
-    def candidates(self) -> float | Tensor:
-        return self.picked_among
-
-    def of_head(self, head: int, heads: int) -> Form:
-        if self.shared:
-            return self
-        rows, values = one_head(self.rows, head, heads), self.values
-        values = values if values is None or values.ndim < 4 else one_head(values, head, heads)
-        return dataclasses.replace(self, rows=rows, values=values, plans=None)
+    def of_head(self, head: int, heads: int) -> "Mask":
+        return Mask(one_head(self.rows, head, heads), None, self.picked_among)
 
     def rows_on(self, device: torch.device) -> Tensor:
         if self.plans is None or device == self.rows.device:
             return self.rows.to(device)
         return self.plans.get(device, lambda: self.rows.to(device))
 
-    def weights_on(self, device: torch.device) -> Tensor | None:
-        """`(batch or 1, heads or 1, queries, keys)`. `values` may lack the axis of heads."""
-        if (weights := self.values) is None:
-            return None
-        weights = weights if weights.ndim == 4 else weights[:, None]
-        return weights.to(device, torch.promote_types(weights.dtype, torch.float32)).clamp(min=0)
-
-    def matrices(self, device: torch.device) -> Matrices:
-        if not self.is_matrix:
-            self.check_dense()
-        exists = window_of(self.rows_on(device), 0, self.sensors)
-        return Matrices(self.without_padding(exists), self.weights_on(device))
-
-    def group_biases(self, bias: Tensor | Sequence[Tensor], heads: int) -> Biases:
-        if self.shared:
-            return super().group_biases(bias, heads)
-        size = tuple(bias.shape) if isinstance(bias, Tensor) else type(bias).__name__
-        if not isinstance(bias, Tensor) or size[2:] != (self.updates, self.sensors):
-            raise InputError(
-                "a mask's bias has shape (batch or 1, heads or 1, queries, keys), and the graph "
-                f"has {self.updates:,} queries and {self.sensors:,} keys, got {size}"
-            )
-        return (bias,)
-
-    def bias_matrix(self, biases: Biases) -> Tensor:
-        assert biases[0] is not None
-        return biases[0]
-
-    def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def loops(self) -> Tensor:
+        """`(…, queries, 1)`: whether each hears itself."""
         if self.is_matrix:
-            return super().degrees(device, dtype)
+            return self.rows.diagonal(0, -2, -1)[..., None]
+        return (self.rows <= self._queries()).sum(-1, keepdim=True) % 2 == 1
+
+    def with_loops(self) -> "Mask":
+        """Bounds in which every query hears itself."""
+        query = self._queries()
+        added = torch.where(self.loops(), 0, torch.cat([query, query + 1], dim=-1))
+        return Mask(torch.cat([self.rows, added], dim=-1).sort(dim=-1).values, Plans())
+
+    def degrees(
+        self, form: Form, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        """Those of bounds, without listing their keys."""
         bounds = self.rows_on(device)
         hearing, heard = (
             bounds.new_ones(nodes) if mask is None else mask[:, None].long()
-            for mask, nodes in ((self.update_mask, self.updates), (self.sensor_mask, self.sensors))
+            for mask, nodes in ((form.update_mask, form.updates), (form.sensor_mask, form.sensors))
         )
         planes = torch.broadcast_shapes(bounds.shape[:-2], hearing.shape[:-1], heard.shape[:-1])
         opening = hearing[..., None] * signs(bounds)
@@ -109,37 +68,19 @@ class Mask(Form):
         steps = torch.zeros_like(before).scatter_add(-1, bounds.flatten(-2), opening.flatten(-2))
         return into.to(dtype), (steps.cumsum(-1)[..., :-1] * heard).to(dtype)
 
-    def with_self_loops(self) -> Form:
-        node = torch.arange(self.updates, device=self.rows.device)[:, None]
-        if self.is_matrix and not self.shared:
-            return looped(self)
-        if self.is_matrix:
-            has_one = self.rows.diagonal()[:, None]
-        else:
-            has_one = (self.rows <= node).sum(-1, keepdim=True) % 2 == 1
-        if self.shared:
-            return self if has_one.all() else self.as_edges(self.home).with_self_loops()
-        added = torch.where(has_one, 0, torch.cat([node, node + 1], dim=-1))
-        rows = torch.cat([self.rows, added], dim=-1).sort(dim=-1).values
-        return dataclasses.replace(self, rows=rows, plans=Plans())
-
-    def as_edges(self, device: torch.device) -> Edges:
-        """The same graph as an edge list, if the batch shares it."""
-        plans = self.plans or Plans()
-        return Edges(**self.sides(), edges=plans.get("edges", self._listed))
-
-    def edge_list(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        return self.as_edges(device).edge_list(device) if self.shared else super().edge_list(device)
-
-    def edge_weights(self, device: torch.device) -> Tensor | None:
-        return None if self.shared else super().edge_weights(device)
+    def listed(self) -> EdgeList:
+        """The edges of a mask that the batch shares."""
+        return (self.plans or Plans()).get("edges", self._listed)
 
     def _listed(self) -> EdgeList:
         if self.is_matrix:
             update, sensor = self.rows.nonzero(as_tuple=True)
         else:
             update, sensor = torch.repeat_interleave(row_lengths(self.rows)), keys_of(self.rows)
-        return EdgeList(sensor, update, len(sensor), origin=self.origin, plans=Plans())
+        return EdgeList(sensor, update, len(sensor), origin=self.plans, plans=Plans())
+
+    def _queries(self) -> Tensor:
+        return torch.arange(self.rows.shape[-2], device=self.rows.device)[:, None]
 
 
 def signs(bounds: Tensor) -> Tensor:
@@ -169,11 +110,3 @@ def keys_of(bounds: Tensor) -> Tensor:
 def row_lengths(rows: Tensor) -> Tensor:
     """How many keys each query of a mask has."""
     return rows.sum(-1) if rows.dtype == torch.bool else (rows[..., 1::2] - rows[..., ::2]).sum(-1)
-
-
-def looped(form: Form) -> Mask:
-    """Any form as matrices, with the self-loops that it lacks at weight 1."""
-    exists, weights = form.matrices(form.home)
-    added = torch.eye(form.updates, dtype=torch.bool, device=form.home) & ~exists
-    values = None if weights is None else torch.where(added, 1, weights)
-    return Mask(**form.sides(), rows=exists | added, values=values, picked_among=form.candidates())

@@ -1,4 +1,4 @@
-"""GHA-ViT's Top-k graph, held as its inputs so that a fused kernel never has to build it."""
+"""The ranked layout: a Top-k graph held as its inputs, so that a fused kernel need not build it."""
 
 import dataclasses
 import math
@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Matrices, both
-from graphattn.core.forms.masks import looped
+from graphattn.core.forms.blocks import Blocks, looped
 from graphattn.core.forms.picking import picks, picks_of_each, top
 from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.padding import zeroed
@@ -28,8 +29,7 @@ MAX_NODES = 2**14
 class Ranked(Form):
     """Two node sets have no symmetry, self-loops or calibration."""
 
-    kind: ClassVar[str] = "ranked"
-    runs_as: ClassVar[str] = "ranked"
+    layout: ClassVar[str] = "ranked"
 
     from_scores: bool = True
     q: Tensor
@@ -41,6 +41,12 @@ class Ranked(Form):
     binary: bool
     calibration: tuple[Tensor, Tensor] | None = None
     """Eq. 8's `A_I` and `A_w`, over the nodes of the grid."""
+    within: Blocks | None = None
+    """The pattern among whose edges it picks. It then runs as an edge list; see `forms.within`."""
+
+    @property
+    def kind(self) -> str:
+        return "ranked" if self.within is None else "within"
 
     @property
     def home(self) -> torch.device:
@@ -49,7 +55,7 @@ class Ranked(Form):
     @property
     def plain(self) -> bool:
         """Whether every node picks among all sensors."""
-        return not self.masked and self.global_tokens == 0
+        return not self.masked and self.global_tokens == 0 and self.within is None
 
     def batch_tensors(self) -> dict[str, Tensor]:
         return super().batch_tensors() | {"the graph's q": self.q}
@@ -65,12 +71,20 @@ class Ranked(Form):
         return dataclasses.replace(self, q=q, k=k)
 
     def with_self_loops(self) -> Form:
-        return self if self.self_loops else looped(self)
+        kept = self.self_loops and (self.within is None or tables.loops(self.within.laid))
+        return self if kept else looped(self)
 
     def candidates(self) -> float | Tensor:
+        if self.within is not None:
+            return self.among().degrees(self.home, torch.float32)[0][..., None].clamp(min=1)
         if self.sensor_mask is None:
             return self.sensors
         return self.sensor_mask.sum(-1)[:, None, None, None].clamp(min=1)
+
+    def among(self) -> Blocks:
+        """`within`, without the edges of padding."""
+        assert self.within is not None
+        return self.within.with_masks(self.update_mask, self.sensor_mask)
 
     def in_blocks(
         self, work: Callable[..., Tensor], tensors: Sequence[Tensor], size: int
@@ -96,6 +110,7 @@ class Ranked(Form):
         return found[..., : self.updates], found[..., self.updates :]
 
     def matrices(self, device: torch.device) -> Matrices:
+        self.check_dense()
         with no_autocast(device):
             q, k = (
                 zeroed(widened(self.q), self.update_mask),
@@ -116,6 +131,8 @@ class Ranked(Form):
 
     def _allowed(self) -> Tensor:
         """The pairs that may become edges."""
+        if self.within is not None:
+            return self.among().matrices(self.home).exists
         shape = (self.updates, self.sensors)
         return self.without_padding(torch.ones(shape, dtype=torch.bool, device=self.home))
 

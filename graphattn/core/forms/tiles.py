@@ -1,158 +1,91 @@
-"""The tile form: a pattern, as groups of index tables that the whole batch shares."""
+"""Tiles: blocks in which every pair is an edge, as tables that list their queries and keys."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.forms import tables
-from graphattn.core.forms.base import Biases, Form, Grid
-from graphattn.core.forms.edges import EdgeList, Edges
-from graphattn.core.forms.grouped import Grouped
-from graphattn.core.forms.tables import Layout
-from graphattn.core.tensors.caching import Plans, planned
-from graphattn.core.tensors.tracing import pinned
-from graphattn.errors import InputError, by
+from graphattn.core.forms.base import Form
+from graphattn.core.forms.tables import Group
 
 
-@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Tiles(Grouped):
-    """It holds no tables itself; see `graphattn.core.forms.tables`."""
+class Tiles(NamedTuple):
+    """Each node is updated in one tile, and no tile has a sensor twice."""
 
-    kind: ClassVar[str] = "tiles"
-
-    pattern: str
-    """The pattern as JSON, or "" when every node hears every node."""
-    grid: Grid
-    sensor_grid: Grid
+    groups: tuple[Group, ...]
+    slots: Tensor
+    """Where each update node stands in the groups' update tables, flattened and joined."""
+    key_bias: Tensor | None = None
+    """`(batch, heads, sensors)` to add to every `dot` score of a sensor. It has no gradient."""
 
     @property
-    def layout(self) -> Layout:
-        leaders = pinned([self.global_tokens])[0]
-        return self.pattern, pinned(self.grid), pinned(self.sensor_grid), leaders
+    def tensor(self) -> Tensor:
+        return self.groups[0].sensor
 
-    @property
-    def shared(self) -> bool:
-        return True
-
-    @property
-    def origin(self) -> object:
-        return self.layout
-
-    def groups(self, device: torch.device) -> tuple[tables.Group, ...]:
-        return tables.groups(self.layout, device)
-
-    def slot_of_node(self, device: torch.device) -> Tensor:
-        return tables.slot_of_node(self.layout, device)
-
-    def edge_list(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        table = tables.edge_table(self.layout, device)
-        return table[0], table[1]
-
-    def edge_count(self) -> int:
-        return tables.edge_count(self.layout)
-
-    def edge_weights(self, device: torch.device) -> None:
-        return None
-
-    def as_edges(self, device: torch.device) -> Edges:
-        """The same graph as an edge list, whose plans are kept with the pattern's tables.
-
-        `torch.compile` cannot call the methods of a planned object, so it gets a new one.
-        """
-        make = _listed if torch.compiler.is_compiling() else _kept_list
-        return Edges(**self.sides(), edges=make(self.layout, device))
-
-    def with_self_loops(self) -> Form:
-        if tables.hears_itself(self.layout):
-            return self
-        return self.as_edges(self.home).with_self_loops()
-
-    def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if self.masked:
-            return super().degrees(device, dtype)
-        return _degrees(self.layout, device, dtype)
-
-    def kernel_shapes(self) -> list[tables.GroupShape]:
-        return [tables.GroupShape(*shape) for shape in tables.kernel_shapes(self.layout)]
-
-    def group_biases(self, bias: Tensor | Sequence[Tensor], heads: int) -> Biases:
-        given = list(bias) if isinstance(bias, list | tuple) else [bias]
-        shapes = self.kernel_shapes()
-        if len(given) != len(shapes):
-            raise InputError(
-                f"the pattern has {len(shapes)} kernels, so it takes as many biases, "
-                f"got {len(given)}"
-            )
-        biases: list[Tensor | None] = []
-        for table, shape in zip(given, shapes, strict=True):
-            expected = (heads, shape.updates, shape.sensors)
-            size = pinned(table.shape) if isinstance(table, Tensor) else type(table).__name__
-            if not isinstance(table, Tensor) or (size != expected and size != (heads, *shape)):
-                raise InputError(
-                    f"bias must have shape (heads, update cells, sensor cells) = {expected}, "
-                    f"got {size}"
-                )
-            table = table if table.ndim == 4 else table[:, None]
-            biases.append(F.pad(table, (self.global_tokens, 0)) if self.global_tokens else table)
-        return (*biases, None) if self.global_tokens else tuple(biases)  # global tokens get none
-
-    def flat_biases(self, biases: Biases) -> Tensor:
-        """`(heads, entries)`: the tables of every kernel and variant, end to end."""
-        kernels = [bias for bias in biases if bias is not None]
-        flat = [
-            bias.expand(-1, shape.variants, -1, -1).flatten(1)
-            for bias, shape in zip(kernels, self.kernel_shapes(), strict=True)
+    def to(self, device: torch.device) -> "Tiles":
+        groups = [
+            own._replace(update=own.update.to(device), sensor=own.sensor.to(device))
+            for own in self.groups
         ]
-        return torch.cat(flat, dim=1) if flat[1:] else flat[0]
+        return self._replace(groups=tuple(groups), slots=self.slots.to(device))
 
-    def bias_on_edges(self, biases: Biases) -> Tensor:
-        flat = self.flat_biases(biases)
-        place = tables.edge_table(self.layout, flat.device)[2]
-        return F.pad(flat, (0, self.global_tokens * self.sensors))[:, place]
+    def matrix(self, sensors: int) -> Tensor:
+        """`(…, updates, sensors)`: which pairs are edges."""
+        rows = []
+        for update, sensor, _ in self.groups:
+            sensor = sensor.expand(*self.tensor.size()[:-2], -1, -1)
+            nobody = sensor.new_zeros(*sensor.size()[:-1], 1 + sensors, dtype=torch.bool)
+            heard = nobody.scatter(-1, sensor + 1, True)[..., 1:]
+            rows.append(heard.repeat_interleave(update.size(1), dim=-2))
+        return torch.cat(rows, dim=-2).index_select(-2, self.slots)
 
-    def describe(self, side: str) -> str:
-        if not self.pattern:
-            return super().describe(side)
-        grid = by(self.sensor_grid if side == "sensor" else self.grid)
-        leaders = f" with {self.global_tokens} global tokens" if self.global_tokens else ""
-        return f"the graph's {grid} {'' if self.one_set else side + ' '}grid{leaders}"
-
-
-def lay_out(
-    pattern: str, grid: Sequence[int], sensor_grid: Sequence[int] | None, global_tokens: int
-) -> Tiles:
-    """`pattern`, which is JSON or "" for full attention, on one grid or between two."""
-    grid, sensor_grid, (leaders,) = (
-        pinned(grid),
-        pinned(sensor_grid or grid),
-        pinned([global_tokens]),
-    )
-    tables.kernel_shapes((pattern, grid, sensor_grid, leaders))  # refuses a grid that cannot fit
-    return Tiles(
-        pattern=pattern,
-        sensors=leaders + math.prod(sensor_grid),
-        updates=leaders + math.prod(grid),
-        grid=grid,
-        sensor_grid=sensor_grid,
-        global_tokens=leaders,
-        apart=grid != sensor_grid,
-        causal_axes=tables.causal_axes(pattern),
-    )
+    def degrees(self, form: Form, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        into, out_of = [], self.slots.new_zeros((), dtype=dtype)
+        for group in self.groups:
+            hearing = present(group.update, form.update_mask).to(dtype)
+            heard = present(group.sensor, form.sensor_mask).to(dtype)
+            into.append((hearing * heard.sum(-1, keepdim=True)).flatten(-2))
+            sent = (heard * hearing.sum(-1, keepdim=True)).flatten(-2)
+            sensor = group.sensor.flatten(-2).clamp(min=0).expand_as(sent)
+            zeros = sent.new_zeros(*sent.shape[:-1], form.sensors)
+            out_of = out_of + zeros.scatter_add(-1, sensor, sent)
+        joined = torch.cat([x.expand(*out_of.shape[:-1], -1) for x in into], dim=-1)
+        return joined.index_select(-1, self.slots), out_of
 
 
-def _listed(layout: Layout, device: torch.device) -> EdgeList:
-    sensor, update = tables.edge_table(layout, device)[:2]
-    return EdgeList(sensor, update, sensor.size(0), origin=layout, plans=Plans())
+def chosen(form: Form, update: Tensor, slots: Tensor, keys: list[Tensor]) -> Tiles:
+    """The tiles of the grid's nodes, and a last one in which the global tokens hear all.
+
+    Args:
+        form: Whose nodes they are.
+        update: `(tiles, cells)`.
+        slots: As in `Tiles`.
+        keys: Each `(batch or 1, heads or 1, tiles, …)`: whom a tile hears beside the global tokens.
+    """
+    leaders, others = torch.arange(form.global_tokens, device=slots.device), []
+    if form.global_tokens:
+        keys = [leaders.expand(*keys[0].shape[:3], -1), *keys]
+        everyone = torch.arange(form.sensors, device=slots.device)
+        others = [Group(leaders[None], everyone[None, None, None])]
+    sensor = keys[0] if len(keys) == 1 else torch.cat(keys, dim=-1)
+    return Tiles((Group(update, sensor), *others), slots)
 
 
-_kept_list = planned(_listed)
+def present(table: Tensor, mask: Tensor | None) -> Tensor:
+    """Which cells of `table` hold a node that is not padding."""
+    return table >= 0 if mask is None else gather(mask[:, None, :, None], table)[..., 0]
 
 
-@planned
-def _degrees(layout: Layout, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return Grouped.degrees(lay_out(*layout), device, dtype)
+def gather(x: Tensor, table: Tensor) -> Tensor:
+    """From `(batch, heads, nodes, dim)` to `(batch, heads, tiles, cells, dim)`.
+
+    Absent cells read zeros, so that no NaN travels by them.
+    """
+    rows, cells = F.pad(x, (0, 0, 1, 0)), table.flatten(-2) + 1
+    if table.ndim == 2:
+        found = rows.index_select(2, cells)
+    else:
+        sample = torch.arange(x.shape[0], device=x.device)[:, None, None]
+        found = rows[sample, torch.arange(x.shape[1], device=x.device)[:, None], cells]
+    return torch.unflatten(found, 2, (table.size(-2), table.size(-1)))

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from graphattn.core.backends.sorting import sorted_edges
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.blocks import Blocks, lay_out
 from graphattn.core.forms.edges import MAX_NODES, EdgeList, Edges, listed
 from graphattn.core.forms.lists import neighbours
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.picking import check_amount
-from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.forms.search import Search
 from graphattn.core.graphs import masks
 from graphattn.core.tensors.caching import Plans, lasting
 from graphattn.core.tensors.checks import as_grid
@@ -31,7 +32,7 @@ Sizes = int | Sequence[int]
 
 def pattern_form(
     pattern: Pattern | str, grid: Sizes, sensor_grid: Sizes | None, global_tokens: int
-) -> Tiles:
+) -> Blocks:
     text = _pattern_text(pattern) if isinstance(pattern, str) else as_pattern(pattern)._json
     leaders = check_count("global_tokens", global_tokens, 0)
     return lay_out(
@@ -44,7 +45,7 @@ def _pattern_text(name: str) -> str:
     return as_pattern(name)._json
 
 
-def full_form(nodes: Sizes) -> Tiles:
+def full_form(nodes: Sizes) -> Blocks:
     sensors, updates = _sides(nodes)
     form = lay_out("", (updates,), (sensors,), 0)
     return dataclasses.replace(form, apart=True) if isinstance(nodes, Sequence) else form
@@ -103,17 +104,13 @@ def point_form(points: Any, k: int | float) -> Form:
     finite, nodes = lasting(batch.isfinite().all(-1)), pinned(batch.shape[1:2])[0]
     readable = points.ndim == 2 or (finite.is_cpu and is_eager(finite))
     real = None if readable and finite.all() else finite
-    form = Nearest(
+    form = Blocks(
         sensors=nodes,
         updates=nodes,
         update_mask=real,
         sensor_mask=real,
         unplaced=None if real is None else lasting(~real),
-        update_points=batch,
-        sensor_points=None,
-        amount=check_amount(k),
-        euclidean=True,
-        plans=Plans(),
+        source=Nearest(batch, None, Search(check_amount(k), dilation=1, euclidean=True), Plans()),
     )
     if points.ndim == 3:
         return form

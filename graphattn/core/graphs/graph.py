@@ -237,12 +237,12 @@ class Graph:
     @property
     def grid(self) -> tuple[int, ...] | None:
         """The grid of the update nodes that are no global tokens. In a layer it is always known."""
-        return self._form.grid
+        return self._form.grid or None
 
     @property
     def sensor_grid(self) -> tuple[int, ...] | None:
         """Likewise for the sensors."""
-        return self._form.sensor_grid
+        return self._form.sensor_grid or None
 
     @property
     def causal(self) -> bool:

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphattn.core.forms import block_layout, runs
+from graphattn.core.forms import packing, runs
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.masks import Mask, row_lengths
 from graphattn.core.scores import intervals
 from graphattn.core.scores.traced import Traced, on_grid, reading_in_range
@@ -43,7 +44,7 @@ def function_form(
     return _fastest(of_function(traced, shape))
 
 
-def of_function(mask_mod: Traced, shape: Shape) -> Mask:
+def of_function(mask_mod: Traced, shape: Shape) -> Blocks:
     sizes, axes = (_BLOCK, _BLOCK // 4), _axes(mask_mod, shape)
     with reading_in_range("mask_mod"):
         surely, perhaps = (x > 0 for x in intervals.over_blocks(mask_mod, axes, sizes))
@@ -54,7 +55,7 @@ def of_function(mask_mod: Traced, shape: Shape) -> Mask:
 
 def of_blocks(
     mask_mod: Traced, shape: Shape, sizes: tuple[int, int], partial: Tensor, full: Tensor
-) -> Mask:
+) -> Blocks:
     """The `full` blocks, and what `mask_mod` keeps of the `partial` ones.
 
     Both are `(batch or 1, heads or 1, rows, columns)`. The function is evaluated over `shape`.
@@ -90,21 +91,27 @@ def _axes(mask_mod: Traced, shape: Shape) -> list[Tensor]:
     return [torch.arange(size, device=device) for size in shape]
 
 
-def _of_pieces(pieces: Callable[[], Iterable[runs.Piece]], keys: int) -> Mask:
+def _of_pieces(pieces: Callable[[], Iterable[runs.Piece]], keys: int) -> Blocks:
     with torch.inference_mode(False), torch.no_grad():
         rows = runs.compressed(pieces)
         rows = rows[0, 0] if math.prod(rows.shape[:2]) == 1 else rows
-    return Mask(sensors=keys, updates=rows.shape[-2], rows=rows, plans=Plans())
+    return _form(rows, keys)
 
 
-def _fastest(form: Mask) -> Form:
+def _form(rows: Tensor, keys: int, values: Tensor | None = None) -> Blocks:
+    return Blocks(sensors=keys, updates=rows.shape[-2], source=Mask(rows, Plans()), values=values)
+
+
+def _fastest(form: Blocks) -> Form:
     if not form.shared:
         return form
-    pairs, edges = block_layout.of_mask(form.rows, form.sensors).pairs(), row_lengths(form.rows)
+    assert isinstance(form.source, Mask)
+    rows = form.source.rows
+    pairs, edges = packing.of_mask(rows, form.sensors).pairs(), row_lengths(rows)
     return form.as_edges(form.home) if pairs > _MOST_PAIRS_AN_EDGE * edges.sum() else form
 
 
-def range_form(first: Any, stop: Any, sensors: int | None) -> Mask:
+def range_form(first: Any, stop: Any, sensors: int | None) -> Blocks:
     like = first if isinstance(first, Tensor) else stop
     device = like.device if isinstance(like, Tensor) else None
     first, stop = (torch.as_tensor(x, device=device) for x in (first, stop))
@@ -120,16 +127,15 @@ def range_form(first: Any, stop: Any, sensors: int | None) -> Mask:
         )
     with torch.inference_mode(False):  # or no training step could keep them
         rows = torch.stack(torch.broadcast_tensors(first.long(), stop.long()), dim=-1)
-        updates = rows.shape[-2]
-        sensors = updates if sensors is None else check_count("sensors", sensors)
+        sensors = rows.shape[-2] if sensors is None else check_count("sensors", sensors)
         rows = rows.clamp(0, sensors).cummax(dim=-1).values
     rows = rows[:, None] if rows.ndim == 3 else rows
-    return Mask(sensors=sensors, updates=updates, rows=rows, plans=Plans())
+    return _form(rows, sensors)
 
 
 def matrix_form(matrix: Tensor) -> Form:
     """From booleans, or from weights that differ between samples."""
-    updates, sensors = matrix.shape[-2:]
+    sensors = matrix.shape[-1]
     if matrix.ndim == 2 and is_eager(matrix) and not matrix.is_meta:
         return _fastest(_of_pieces(lambda: runs.pieces_of(matrix[None, None]), sensors))
     values = None
@@ -139,7 +145,7 @@ def matrix_form(matrix: Tensor) -> Form:
         values = matrix if learns else _copy(matrix)
     rows = _copy(matrix if values is None else matrix > 0)
     rows = rows[:, None] if rows.ndim == 3 else rows
-    return Mask(sensors=sensors, updates=updates, rows=rows, values=values, plans=Plans())
+    return _form(rows, sensors, values)
 
 
 def check_weights(weights: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from graphattn.core.backends.paths import check_backend
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form
-from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.forms.blocks import lay_out
 from graphattn.core.graphs import scope
 from graphattn.core.graphs.builders import Calibration, Fixed, GraphLike, as_builder
 from graphattn.core.graphs.builders.heads import (
@@ -206,7 +206,7 @@ class GraphAttention(nn.Module):
         # Edge features name the edges of the whole grid, so with them those must stay.
         if edge_features is not None or not self._padding_moves(updates, sensors, finished):
             out, weights = attend(updates, sensors)
-        elif isinstance(finished, Tiles):
+        elif finished is not None and finished.pattern is not None:
             lay = functools.partial(self._attend_on, finished.pattern, return_weights)
             out, weights = on_boxes(lay, updates, sensors, [finished.pattern])
         else:
@@ -278,7 +278,7 @@ class GraphAttention(nn.Module):
             builders = [] if self.builder is None else by_head(self.builder)
             can_move = not any(isinstance(own, Fixed) for own in builders)
             patterned, uniform = len(self._patterns) > 0, not any(reads_grid(b) for b in builders)
-        elif isinstance(finished, Tiles):
+        elif finished.pattern is not None:
             on_these = finished.grid == updates.grid and finished.sensor_grid == sensors.grid
             can_move = not finished.masked and (on_these or not finished.pattern)
             patterned, uniform = finished.pattern != "", tables.is_uniform(finished.pattern)
@@ -305,7 +305,7 @@ class GraphAttention(nn.Module):
     ) -> tuple[Nodes, Nodes]:
         """The update nodes and the sensors, which are the same object without a context."""
         usual, usual_sensors, leaders = self.grid, None, self.global_tokens
-        if finished is not None and finished.grid is not None:
+        if finished is not None and finished.grid:
             usual = usual if own_graph else finished.grid
             usual_sensors, leaders = finished.sensor_grid, finished.global_tokens
         updates = sensors = as_nodes("x", x, self.dim, mask, grid, usual, leaders)
@@ -368,7 +368,7 @@ class GraphAttention(nn.Module):
                 "with context=, rope and alibi align the ends of causal axes, so all heads need "
                 "the same ones, and a builder must name its causal pattern in the attribute `lays`"
             )
-        if form.grid is not None:
+        if form.grid:
             return form
         return dataclasses.replace(
             form, grid=tokens.grid, sensor_grid=tokens.sensor_grid or tokens.grid

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
-from graphattn.core.forms.tiles import Tiles
 from graphattn.core.tensors.caching import planned
 from graphattn.core.tensors.resampling import resample, resample_pairs
 from graphattn.errors import InputError, by
@@ -35,7 +34,7 @@ class LearnedBias(nn.Module):
             nn.init.normal_(table, std=0.02)
 
     def fits(self, form: Form) -> bool:
-        return isinstance(form, Tiles) and form.pattern == self.pattern
+        return form.pattern == self.pattern
 
 
 class PatternBias(LearnedBias):
@@ -51,10 +50,10 @@ class PatternBias(LearnedBias):
         )
         self.reset_parameters()
 
-    def forward(self, form: Tiles, grid: Grid) -> list[Tensor]:
+    def forward(self, form: Form, grid: Grid) -> list[Tensor]:
         if self.kind == "pair":
             return list(self.tables)
-        indices = tables.offset_index(form.layout, self.tables[0].device)
+        indices = tables.offset_index(form.laid, self.tables[0].device)
         return [_look_up(table, index) for table, index in zip(self.tables, indices, strict=True)]
 
 
@@ -76,7 +75,7 @@ class FullBias(LearnedBias):
         table = resample(self.table.flatten(1), _offsets(self._checked(grid)), _offsets(grid))
         return {"table": table.unflatten(1, _offsets(grid))}
 
-    def forward(self, form: Tiles, grid: Grid) -> list[Tensor]:
+    def forward(self, form: Form, grid: Grid) -> list[Tensor]:
         _check_one_grid(form)
         _check_pairs(len(self.table), grid)
         table = self.tables_for(grid)["table"]
@@ -85,7 +84,7 @@ class FullBias(LearnedBias):
         place = _offset_places(grid, table.device)
         return [_look_up(table, (place - place[:, None] + table[0].numel() // 2)[None])]
 
-    def by_pair(self, form: Tiles, grid: Grid) -> ByPair:
+    def by_pair(self, form: Form, grid: Grid) -> ByPair:
         """The same bias, in memory that grows with the cells and not with their pairs."""
         _check_one_grid(form)
         if self.kind == "relative":
@@ -120,7 +119,7 @@ def _check_pairs(heads: int, grid: Sequence[int]) -> None:
     )
 
 
-def _check_one_grid(form: Tiles) -> None:
+def _check_one_grid(form: Form) -> None:
     if form.grid != form.sensor_grid:
         raise InputError(
             f"a learned bias on full attention needs one grid, got {by(form.grid)} for x and "

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.edges import listed
 from graphattn.core.forms.masks import Mask
 from graphattn.core.layers.tokens import Nodes
@@ -194,4 +195,4 @@ def _joined_matrices(
         place = own.samples[:, None, None, None], head[:, None, None], own.nodes[:, None]
         exists[(*place, theirs.nodes)] = found.exists
         values[(*place, theirs.nodes)] = 1 if found.weights is None else found.weights
-    return Mask(**whole.sides(), rows=exists, values=values)
+    return Blocks(**whole.sides(), source=Mask(exists), values=values)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
-from graphattn.core.forms.tables import Layout
+from graphattn.core.forms.tables import Laid
 from graphattn.core.layers.bias import ByPair
 from graphattn.core.layers.boxes import box_of
 from graphattn.core.layers.tokens import Nodes
@@ -62,16 +62,16 @@ def alibi_slopes(heads: int, like: Tensor) -> Tensor:
 
 
 @constant
-def has_distance_tables(layout: Layout) -> bool:
+def has_distance_tables(laid: Laid) -> bool:
     """Whether tiles of one variant have the same distances, so that a table can hold them."""
-    pattern, grid, sensor_grid, _ = layout
+    pattern, grid, sensor_grid, _ = laid
     return not pattern or (grid == sensor_grid and "wrap" not in tables.decode(pattern).border)
 
 
-def distance_tables(layout: Layout, grids: Grids, like: Tensor) -> tuple[Tensor, ...]:
+def distance_tables(laid: Laid, grids: Grids, like: Tensor) -> tuple[Tensor, ...]:
     """For each kernel, `(variants, update cells, sensor cells)`."""
-    if layout[0]:
-        return _in_kernels(layout, like.device, wide(like.dtype))
+    if laid[0]:
+        return _in_kernels(laid, like.device, wide(like.dtype))
     _check_axes("alibi", grids)
     updates, sensors = _planned_places(grids, (), like.device, wide(like.dtype))
     check_limit(
@@ -169,9 +169,9 @@ def _planned_turns(
 
 
 @planned
-def _in_kernels(layout: Layout, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
+def _in_kernels(laid: Laid, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
     offsets = [
         own.slides[:, None, None] + coordinates(kernel.sensor) - coordinates(kernel.update)[:, None]
-        for kernel, own in zip(tables.decode(layout[0]).kernels, tables.tiles(layout), strict=True)
+        for kernel, own in zip(tables.decode(laid[0]).kernels, tables.tiles(laid), strict=True)
     ]
     return tuple(torch.from_numpy(own).to(device, dtype).norm(dim=-1) for own in offsets)

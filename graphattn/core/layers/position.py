@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form, Grid
-from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs.builders.heads import Heads, by_head, laid_by
 from graphattn.core.layers import places
 from graphattn.core.layers.bias import KINDS, ByPair, FullBias, PatternBias
@@ -60,7 +59,7 @@ def reads_size(bias: nn.Module | None, cross: bool) -> bool:
 def check_declared(builder: nn.Module, form: Form) -> None:
     """Refuse a pattern that is owed a bias, and has none since its builder did not name it."""
     for own, part in zip(by_head(builder), form.parts or (form,), strict=False):
-        if isinstance(part, Tiles) and part.pattern and not hasattr(own, "lays"):
+        if part.pattern and not hasattr(own, "lays"):
             raise InputError(
                 f"{type(own).__name__} returns a pattern's graph, which has a position bias. "
                 f'{_DECLARE}, or make the layer with bias="none"'
@@ -71,7 +70,7 @@ def bias_for(
     bias: nn.Module, form: Form, grids: places.Grids, causal: places.Axes, q: Tensor, heads: int
 ) -> tuple[Any, Tensor | None]:
     """What the operator gets as `bias`, and what only a value for each edge can say."""
-    if isinstance(form, Tiles) and _is_large_and_full(form, heads, q):
+    if _is_large_and_full(form, heads, q):
         if isinstance(bias, FullBias):
             return _as_score_mod(bias.by_pair(form, grids[0]), form.global_tokens), None
         if isinstance(bias, Alibi):
@@ -89,11 +88,11 @@ def bias_for(
     return [_tables(own, part, grid) for own, part in zip(bias, form.parts, strict=True)], None
 
 
-def _is_large_and_full(form: Tiles, heads: int, like: Tensor) -> bool:
+def _is_large_and_full(form: Form, heads: int, like: Tensor) -> bool:
     """Whether to compute the bias in the kernel. Off the CPU a table is faster, while it fits."""
     pairs = form.updates * form.sensors
     large = pairs > _MOST_PAIRS_IN_A_TABLE if like.is_cpu else heads * pairs > MAX_TABLE_ENTRIES
-    return large and not form.pattern and not is_exporting()
+    return large and form.pattern == "" and not is_exporting()
 
 
 def _as_score_mod(by_pair: ByPair, global_tokens: int) -> ScoreMod:
@@ -137,9 +136,9 @@ def _tables(bias: Any, form: Form, grid: Grid) -> list[Tensor] | None:
 def _alibi(
     form: Form, grids: places.Grids, causal: places.Axes, slopes: Tensor
 ) -> tuple[Any, Tensor | None]:
-    if not all(part.kind == "tiles" for part in form.parts or (form,)):
+    if not all(part.pattern is not None for part in form.parts or (form,)):
         raise InputError(f"bias='alibi' {_NEEDS}")
-    if isinstance(form, Tiles) and places.has_distance_tables(form.layout):
-        distances = places.distance_tables(form.layout, grids, slopes)
+    if form.pattern is not None and places.has_distance_tables(form.laid):
+        distances = places.distance_tables(form.laid, grids, slopes)
         return [-slopes[:, None, None, None] * table for table in distances], None
     return None, -places.edge_distances(form, grids, causal, slopes)[:, None, None] * slopes

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Additive, Call, Dot, EdgeFeatures, Leaky
 from graphattn.core.forms.base import Form
+from graphattn.core.forms.biases import bias_matrix, checked_biases
 from graphattn.core.scores.tracing import trace_score
 from graphattn.core.tensors.checks import (
     check_alike,
@@ -50,10 +51,10 @@ def dot_score(
         raise InputError(f"scale must be a finite number, got {scale!r}; to learn one, multiply q")
     if bias is None or callable(bias):
         return Dot(q, k, float(scale))
-    tables = form.group_biases(bias, pinned(q.shape[1:2])[0])
+    tables = checked_biases(form, bias, pinned(q.shape[1:2])[0])
     _check_tables(tables, q)
     if form.kind == "mask":
-        check_planes({"bias": form.bias_matrix(tables)}, q, q.shape[1])
+        check_planes({"bias": bias_matrix(form, tables)}, q, q.shape[1])
     return Dot(q, k, float(scale), tables)
 
 

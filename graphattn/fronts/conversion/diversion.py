@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphattn.core.forms.base import Form
-from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs.builders import GraphLike, Routed, Tiled, as_builder
 from graphattn.core.graphs.builders.heads import Heads, Tokens, build
 from graphattn.core.graphs.builders.stored import graph_data
@@ -125,7 +124,7 @@ class Diversion:
         heard = None if terms is None else (terms > -math.inf).any(2).any(1).expand(-1, k.shape[2])
         sizes, same = pinned(grid or [q.shape[2]]), q.shape[2] == k.shape[2]
         form = build(self.builder, Tokens(q, k, k, k, sizes, None, heard if same else None, heard))
-        if grid and isinstance(form, Tiles) and form.pattern and form.grid != sizes:
+        if grid and form.pattern and form.grid != sizes:
             raise InputError(
                 f"the graph is for a {by(form.grid)} grid but the image's is {by(sizes)}; "
                 "give the pattern itself, which follows the input"
@@ -178,7 +177,7 @@ def _patterns(builder: nn.Module) -> list[Any]:
 
 def _is_ordinary(form: Form) -> bool:
     """Whether every node hears every node that the caller's mask leaves."""
-    if not isinstance(form, Tiles) or form.update_mask is not None:
+    if form.pattern is None or form.update_mask is not None:
         return False
     return form.edge_count() == form.sensors * form.updates
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as torchs
 from torch.nn.attention.flex_attention import BlockMask
 
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.masks import Mask
 from graphattn.core.graphs import masks
 from graphattn.core.graphs.graph import Graph
@@ -22,7 +23,7 @@ from graphattn.errors import check_count
 class _Read(NamedTuple):
     """A graph, and all that it was made from."""
 
-    form: Mask
+    form: Blocks
     facts: tuple[Any, ...]
     tensors: list[Tensor]
 
@@ -114,7 +115,7 @@ def blocks_of(block_mask: BlockMask, keys: int) -> tuple[Tensor, Tensor]:
     return partial, marked(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
 
 
-def _remember(block_mask: BlockMask, traced: Traced, shape: Shape, form: Mask) -> None:
+def _remember(block_mask: BlockMask, traced: Traced, shape: Shape, form: Blocks) -> None:
     copies = [x.detach().clone() for x in _tensors(block_mask, traced)]
     _reads[block_mask] = _Read(form, _facts(block_mask, traced, shape), copies)
 
@@ -131,9 +132,11 @@ def _tensors(block_mask: BlockMask, traced: Traced) -> list[Tensor]:
     return [x for x in (*partial, *full, *traced.tensors) if x is not None]
 
 
-def _edges_in_blocks(form: Mask, sizes: tuple[int, int]) -> Tensor:
-    (tall, wide), rows = sizes, form.rows[(None,) * (4 - form.rows.ndim)]
-    if form.is_matrix:
+def _edges_in_blocks(form: Blocks, sizes: tuple[int, int]) -> Tensor:
+    mask = form.source
+    assert isinstance(mask, Mask)
+    (tall, wide), rows = sizes, mask.rows[(None,) * (4 - mask.rows.ndim)]
+    if mask.is_matrix:
         by_query = F.pad(rows, (0, -form.sensors % wide)).unflatten(3, (-1, wide)).sum(4)
     else:
         borders = torch.arange(0, form.sensors + wide, wide, device=rows.device)

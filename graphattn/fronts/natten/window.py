@@ -10,7 +10,7 @@ from torch import Tensor
 
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Grid
-from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.forms.blocks import Blocks, lay_out
 from graphattn.core.tensors.caching import cached
 from graphattn.core.tensors.checks import check_floating
 from graphattn.core.tensors.private import constant
@@ -82,11 +82,11 @@ class Window(NamedTuple):
                 )
         return grid
 
-    def on(self, grid: Grid, global_tokens: int = 0) -> Tiles:
+    def on(self, grid: Grid, global_tokens: int = 0) -> Blocks:
         pattern = _pattern(self.kernel_size, self.stride, self.dilation, self.is_causal)
         return lay_out(pattern, grid, None, global_tokens)
 
-    def bias(self, form: Tiles, rpb: object, heads: int) -> Tensor:
+    def bias(self, form: Blocks, rpb: object, heads: int) -> Tensor:
         """`rpb` as the pattern's bias, `(heads, variants, 1, cells)`. The stride must be 1."""
         expected = (heads, *self.rpb_shape)
         if not isinstance(rpb, Tensor) or pinned(rpb.shape) != expected:
@@ -94,7 +94,7 @@ class Window(NamedTuple):
                 f"rpb must have shape (heads, then 2 × kernel_size − 1 for each axis) = "
                 f"{expected}, got {_shape(rpb)}"
             )
-        (index,) = tables.offset_index(form.layout, rpb.device)
+        (index,) = tables.offset_index(form.laid, rpb.device)
         return rpb.flatten(1).index_select(1, index.flatten()).view(heads, *index.size())
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from graphattn.core.forms.base import Form, Grid
-from graphattn.core.forms.tiles import Tiles
 from graphattn.core.graphs.builders.heads import Heads, by_head
 from graphattn.core.layers.attention import GraphAttention
 from graphattn.core.layers.bias import LearnedBias
@@ -25,9 +24,9 @@ class StoredBias(LearnedBias):
         self.tables = nn.ParameterList(torch.zeros(table.shape) for table in tables)
 
     def fits(self, form: Form) -> bool:
-        return isinstance(form, Tiles)
+        return form.pattern is not None
 
-    def forward(self, form: Tiles, grid: Grid) -> list[Tensor]:
+    def forward(self, form: Form, grid: Grid) -> list[Tensor]:
         return list(self.tables)
 
 

@@ -16,7 +16,7 @@ from graphattn.core.backends.numba.operands import Tensors, summed
 from graphattn.core.backends.numba.pool import new_floats
 from graphattn.core.backends.numba.scores.binding import Parameters
 from graphattn.core.backends.numba.simd import WIDTH
-from graphattn.core.forms import block_layout, tables
+from graphattn.core.forms import packing, tables
 from graphattn.core.tensors.caching import Plans, cached
 
 _CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ class Inputs(BlockInputs):
 def new_results(inputs: Inputs) -> list[Tensor]:
     if inputs.v is None:
         assert inputs.q is not None
-        return [inputs.q.new_empty(inputs.batch, inputs.heads, tables.edge_count(inputs.layout))]
+        return [inputs.q.new_empty(inputs.batch, inputs.heads, tables.edge_count(inputs.laid))]
     out = new_rows(inputs.v, inputs.heads, inputs.updates)
     out = out.new_empty(*out.shape[:3], out.shape[3] + 1) if inputs.with_lse else out
     return [out, *[out.new_empty(shape) for shape in _shapes_of_notes(inputs)]]
@@ -58,7 +58,7 @@ def _shapes_of_notes(inputs: Inputs, longest: int | None = None) -> list[tuple[i
         return []
     assert inputs.v is not None
     if inputs.kind == "tiles":
-        longest = tables.longest_row(inputs.layout)
+        longest = tables.longest_row(inputs.laid)
     elif longest is None:
         widths = [table.shape[-1] for table in inputs.graph]
         longest = inputs.sensors if inputs.kind == "mask" else max(widths)
@@ -116,9 +116,7 @@ class _Pass(Tensors):
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
-        self.plans = (
-            _of_pattern(inputs.layout) if inputs.kind == "tiles" else inputs.plans or Plans()
-        )
+        self.plans = _of_pattern(inputs.laid) if inputs.kind == "tiles" else inputs.plans or Plans()
         by_edge = inputs.on_edges is not None or inputs.v is None
         self.groups = self.plans.get((by_edge, bool(inputs.biases)), lambda: _groups(inputs))
         self.gaps = self.groups[0].blocks.gaps
@@ -127,7 +125,7 @@ class _Pass(Tensors):
     def new_on_edges(self) -> Tensor:
         """No kernel writes the edges of padding."""
         inputs = self.inputs
-        count = len(inputs.graph[1]) if inputs.graph else tables.edge_count(inputs.layout)
+        count = len(inputs.graph[1]) if inputs.graph else tables.edge_count(inputs.laid)
         values = new_floats(self.batch, self.heads, count)
         padded = inputs.update_mask is not None or inputs.sensor_mask is not None
         return values.zero_() if padded else values
@@ -201,7 +199,7 @@ class _Pass(Tensors):
 
 
 @cached
-def _of_pattern(layout: tables.Layout) -> Plans:
+def _of_pattern(laid: tables.Laid) -> Plans:
     return Plans()
 
 
@@ -209,18 +207,16 @@ def _groups(inputs: Inputs) -> list[Group]:
     if inputs.kind == "mask":
         aligned = WIDTH if inputs.biases else 1
         fewest = max(2 * WIDTH, 16)
-        return [Group(block_layout.of_mask(inputs.graph[0], inputs.sensors, fewest, aligned))]
+        return [Group(packing.of_mask(inputs.graph[0], inputs.sensors, fewest, aligned))]
     if inputs.kind == "edges":
-        return [Group(block_layout.of_edges(*inputs.graph), first_edge=inputs.graph[0])]
+        return [Group(packing.of_edges(*inputs.graph), first_edge=inputs.graph[0])]
     if inputs.kind == "chosen":
         pairs = zip(inputs.graph[::2], inputs.graph[1::2], strict=True)
-        return [Group(block_layout.of_table(queries, keys)) for queries, keys in pairs]
-    own = tables.groups(inputs.layout, _CPU)
-    groups = [
-        Group(block_layout.of_table(queries, keys), variant) for queries, keys, variant in own
-    ]
+        return [Group(packing.of_table(queries, keys)) for queries, keys in pairs]
+    own = tables.groups(inputs.laid, _CPU)
+    groups = [Group(packing.of_table(queries, keys), variant) for queries, keys, variant in own]
     if inputs.on_edges is None and inputs.v is not None:
         return groups
-    first, *ranks = tables.edge_places(inputs.layout, _CPU)
+    first, *ranks = tables.edge_places(inputs.laid, _CPU)
     ranked = zip(groups, ranks, strict=True)
     return [group._replace(first_edge=first, edge_rank=rank) for group, rank in ranked]

@@ -14,6 +14,8 @@ from graphattn.core.backends.numba.block_passes import Inputs
 from graphattn.core.backends.numba.scores import binding
 from graphattn.core.backends.torch import is_ordinary
 from graphattn.core.backends.torch.edges import edge_terms
+from graphattn.core.forms.biases import bias_matrix
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.masks import Mask
 from graphattn.core.tensors.softmax import log_weights
@@ -49,15 +51,16 @@ def _of_pairs(call: Call) -> dict[str, Any]:
             "on_edges": None if terms is None else terms[(None,) * (3 - terms.ndim)].float(),
             "plans": form.edges.plans,
         }
-    if not isinstance(form, Mask):
+    assert isinstance(form, Blocks)
+    if not isinstance(mask := form.source, Mask):
         biases = [bias.float() for bias in tables or () if bias is not None]
         return {"biases": biases, "on_edges": None if values is None else values.float()}
-    rows, matrix = form.rows_on(device), None if tables is None else form.bias_matrix(tables)
+    rows, matrix = mask.rows_on(device), None if tables is None else bias_matrix(form, tables)
     if call.weighted and (weights := form.weights_on(device)) is not None:
         own = log_weights(weights) if call.primitive == "softmax_sum" else weights * rows
         matrix = own if matrix is None else matrix + own
     biases = [] if matrix is None else [matrix.float()]
-    return {"graph": [rows], "biases": biases, "plans": form.plans}
+    return {"graph": [rows], "biases": biases, "plans": mask.plans}
 
 
 def _of_score_mod(call: Call) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from graphattn.core.backends.numba.operands import ZERO, Tensors, room
 from graphattn.core.backends.numba.products import products_of
 from graphattn.core.backends.numba.scores.binding import compiled
 from graphattn.core.backends.numba.simd import WIDTH
-from graphattn.core.forms.block_layout import Blocks
+from graphattn.core.forms.packing import Packed
 
 _LEAST_VISITS_A_TASK = 8
 _LEAST_PRODUCTS_A_TASK = 2**17
@@ -59,7 +59,7 @@ _ADDRESSES["parameters"] = "score_mod.parameters"
 class Group(NamedTuple):
     """Blocks of one size, and the tables that tell their biases and their edges."""
 
-    blocks: Blocks
+    blocks: Packed
     variant: Tensor | None = None
     first_edge: Tensor | None = None
     edge_rank: Tensor | None = None
@@ -153,7 +153,7 @@ class Plan:
         )
 
 
-def _walk(blocks: Blocks, t: Tensors, named: dict[str, Any], threads: int) -> tuple[Walk, Tensor]:
+def _walk(blocks: Packed, t: Tensors, named: dict[str, Any], threads: int) -> tuple[Walk, Tensor]:
     """The walk, and the tensor that its `shares` point at."""
     (count, cells), lengths = blocks.queries.shape, blocks.lengths.numpy()
     samples, heads, _ = lengths.shape

@@ -17,7 +17,7 @@ from graphattn.core.backends.numba.blocks import Rows
 from graphattn.core.backends.numba.job import IntsAt, Strided, plane
 from graphattn.core.backends.numba.pool import new_features
 from graphattn.core.backends.numba.simd import advance, present, step
-from graphattn.core.forms.block_layout import Blocks
+from graphattn.core.forms.packing import Packed
 
 
 class Sum(NamedTuple):
@@ -37,7 +37,7 @@ class Spill(NamedTuple):
     keys: slice
 
 
-def spills_of(blocks: Blocks, walk: Walk, shares: Sequence[int]) -> list[Spill]:
+def spills_of(blocks: Packed, walk: Walk, shares: Sequence[int]) -> list[Spill]:
     """One for each task that starts in the middle of a sample and run of heads."""
     spills = []
     for task, (first, last) in enumerate(itertools.pairwise(shares)):

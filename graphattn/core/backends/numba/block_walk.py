@@ -39,7 +39,7 @@ class Walk(NamedTuple):
     keys: IntsAt
     stops: IntsAt
     bits: IntsAt
-    """These five are those of `Blocks`."""
+    """These five are those of `Packed`."""
     skips: int
     """Whether absent keys are left out, which moves the others from their cells."""
     query_mask: Strided

@@ -16,7 +16,8 @@ from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.pool import new_floats
 from graphattn.core.backends.numba.simd import WIDTH
 from graphattn.core.forms.picking import picks_of_each
-from graphattn.core.forms.within import Within
+from graphattn.core.forms.ranked import Ranked
+from graphattn.core.forms.within import candidates, plan_of
 
 
 class Inputs(NamedTuple):
@@ -89,12 +90,12 @@ KERNEL = Kernel("cpu_within", Inputs, forward, backward, _new_results)
 
 
 def pick(call: Call, weighted: bool) -> Tensor:
-    """`Within.weights_from` the scores that `call` gives."""
+    """`within.weights_from` the scores that `call` gives."""
     form, scores = call.form, call.score.on_edges
-    assert isinstance(form, Within)
+    assert isinstance(form, Ranked)
     assert scores is not None
-    starts, sensors = form.listed().edges.by_update(form.updates, scores.device)
-    plan = form.plan()
+    starts, sensors = candidates(form).edges.by_update(form.updates, scores.device)
+    plan = plan_of(form)
     most = plan.slots.size(1)
     inputs = Inputs(
         scores=scores,

@@ -12,7 +12,7 @@ __all__ = ["is_ordinary", "paths", "refusal"]
 
 
 def _run_blocks(call: Call) -> Tensor:
-    return masks.run(call) if isinstance(call.form, Mask) else tiles.run(call)
+    return masks.run(call) if isinstance(call.form.source, Mask) else tiles.run(call)
 
 
 _PATHS = {"blocks": Path(_run_blocks), "edges": Path(edges.run), "ranked": Path(topk.run)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from graphattn.core.backends import edgewise
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, prepared
 from graphattn.core.backends.modifying import modified, sinks_of
+from graphattn.core.forms.biases import bias_on_edges
 from graphattn.core.tensors.softmax import log_weights, segment_softmax
 
 
@@ -55,7 +56,7 @@ def edge_terms(call: Call) -> Tensor | None:
     score: Any = call.score
     terms: Tensor | None = None
     if score.kind == "dot" and score.tables is not None:
-        terms = call.form.bias_on_edges(score.tables)
+        terms = bias_on_edges(call.form, score.tables)
     elif call.weighted and (weights := call.form.edge_weights(call.v.device)) is not None:
         terms = log_weights(weights.to(call.v.dtype))
     if score.on_edges is not None:

@@ -1,7 +1,6 @@
 """A mask, some queries at a time and only over the keys that they span, in bounded memory."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,15 +18,15 @@ _FEWEST_QUERIES = 64
 
 
 def run(call: Call) -> Tensor:
-    form = call.form
-    assert isinstance(form, Mask)
+    form, mask = call.form, call.form.source
+    assert isinstance(mask, Mask)
     most = PAIRS_ON_CPU if call.v.is_cpu else PAIRS_ELSEWHERE
     if not is_eager(call.v) or call.v.is_meta:
         return dense.run(call)
     step = max(most // max(len(call.v) * call.heads * form.sensors, 1), _FEWEST_QUERIES)
     if step >= form.updates:
         return dense.run(call)
-    cutter, rows = _Cutter(step), form.rows_on(call.v.device).split(step, dim=-2)
+    cutter, rows = _Cutter(step), mask.rows_on(call.v.device).split(step, dim=-2)
     spans = [_span(own, form.sensors, step) for own in rows]
     parts = [
         checkpoint(_part, call, cutter, own, step * number, span, use_reentrant=False)
@@ -63,7 +62,7 @@ def _span(rows: Tensor, keys: int, step: int) -> slice:
 
 
 def _part(call: Call, cut: _Cutter, rows: Tensor, first: int, keys: slice) -> Tensor:
-    form: Any = call.form
+    form = call.form
     queries, exists = slice(first, first + rows.shape[-2]), window_of(rows, keys.start, keys.stop)
     if not call.self_loops:
         query, key = (torch.arange(s.start, s.stop, device=rows.device) for s in (queries, keys))
@@ -77,11 +76,10 @@ def _part(call: Call, cut: _Cutter, rows: Tensor, first: int, keys: slice) -> Te
         form,
         updates=exists.shape[-2],
         sensors=exists.shape[-1],
-        rows=exists,
+        source=Mask(exists),
         values=None if values is None else values[..., queries, keys],
         update_mask=None if form.update_mask is None else form.update_mask[:, queries],
         sensor_mask=None if form.sensor_mask is None else form.sensor_mask[:, keys],
-        plans=None,
     )
     if (dropout := call.dropout) is not None:
         own, theirs = dropout.update_keys[..., queries], dropout.sensor_keys[keys]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphattn.core.backends.routed import GOLDEN, SAMPLE, TAME, TURN, Question, group_means
-from graphattn.core.forms.grouped import gather, present
+from graphattn.core.forms.tiles import gather, present
 from graphattn.core.tensors.caching import planned
 from graphattn.core.tensors.softmax import masked_softmax
 from graphattn.core.tensors.tracing import is_exporting, pinned

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, Dot, prepared, ungrouped
 from graphattn.core.backends.modifying import modified, sinks_of
+from graphattn.core.backends.torch.edges import on_live_edges
 from graphattn.core.forms import tables
-from graphattn.core.forms.grouped import gather, present
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.tables import Group
+from graphattn.core.forms.tiles import Tiles, gather, present
 from graphattn.core.tensors.private import is_transformed
 from graphattn.core.tensors.softmax import masked_softmax
 from graphattn.core.tensors.tracing import is_exporting
@@ -23,24 +25,24 @@ def run(call: Call) -> Tensor:
     if _suits_sdpa(call):
         return _sdpa(ungrouped(call))
     call, device = prepared(call), call.v.device
-    form: Any = call.form
-    groups = form.groups(device)
+    form = call.form
+    assert isinstance(form, Blocks)
+    groups, slots, _ = form.tiles(device)
     if call.primitive == "scores":
         each = [_scores(call, group, index).flatten(2) for index, group in enumerate(groups)]
-        scores = torch.cat(each, dim=2).index_select(2, tables.edge_table(form.layout, device)[3])
-        return scores if not form.masked else torch.where(form.live_edges(device), scores, 0)
+        scores = torch.cat(each, dim=2).index_select(2, tables.edge_table(form.laid, device)[3])
+        return on_live_edges(call, scores, 0)
     if form.kind == "chosen":
-        groups = [block for group in groups for block in _blocks(group)]
+        groups = tuple([block for group in groups for block in _blocks(group)])
     each = [mixed(call, group, index).flatten(2, 3) for index, group in enumerate(groups)]
     out = each[0] if len(each) == 1 else torch.cat(each, dim=2)
-    return out.index_select(2, form.slot_of_node(device))
+    return out.index_select(2, slots)
 
 
 def is_ordinary(call: Call) -> bool:
     """Whether this is ordinary attention, for which torch has fused kernels."""
-    form: Any = call.form
-    full = call.key == ("tiles", "softmax_sum", "dot") and not form.pattern
-    return full and not form.masked and call.score.on_edges is None
+    full = call.form.pattern == "" and call.key[1:] == ("softmax_sum", "dot")
+    return full and not call.form.masked and call.score.on_edges is None
 
 
 def mixed(call: Call, group: Group, index: int) -> Tensor:
@@ -64,14 +66,14 @@ def mixed(call: Call, group: Group, index: int) -> Tensor:
 def _blocks(group: Group) -> list[Group]:
     """A group in parts, so that without gradients little of what is gathered is held at once."""
     step = max(BLOCK_SENSORS // group.sensor.size(-1), 1)
-    parts = group.update.split(step), group.sensor.split(step, dim=-2), group.variant.split(step)
+    parts = group.update.split(step), group.sensor.split(step, dim=-2)
     return [Group(*tables) for tables in zip(*parts, strict=True)]
 
 
 def _scores(call: Call, group: Group, index: int, live: Tensor | None = None) -> Tensor:
     """`(batch, heads, tiles, update cells, sensor cells)`, or broadcastable to it."""
     score: Any = call.score
-    form: Any = call.form
+    form = call.form
     found: Tensor
     if score.kind == "dot":
         q, k = gather(score.q, group.update), gather(score.k, group.sensor)
@@ -80,8 +82,8 @@ def _scores(call: Call, group: Group, index: int, live: Tensor | None = None) ->
             found = modified(call, found, live, group.update[..., None], group.sensor[..., None, :])
         if score.tables is not None and (bias := score.tables[index]) is not None:
             found = found + (bias if bias.shape[1] == 1 else bias[:, group.variant])
-        if form.kind == "chosen" and form.sensor_bias is not None:
-            found = found + gather(form.sensor_bias[..., None], group.sensor).transpose(-2, -1)
+        if isinstance(form.source, Tiles) and form.source.key_bias is not None:
+            found = found + gather(form.source.key_bias[..., None], group.sensor).transpose(-2, -1)
     elif score.kind == "additive":
         update = gather(score.update[..., None], group.update)
         sensor = gather(score.sensor[..., None], group.sensor).transpose(-2, -1)
@@ -90,7 +92,7 @@ def _scores(call: Call, group: Group, index: int, live: Tensor | None = None) ->
         found = call.v.new_full((), score.kind == "own")
     if score.on_edges is None:
         return found
-    numbers = tables.edge_numbers(form.layout, call.v.device)[index]
+    numbers = tables.edge_numbers(form.laid, call.v.device)[index]
     values = F.pad(score.on_edges, (1, 0)).index_select(2, numbers.flatten() + 1)
     return found + torch.unflatten(values, 2, tuple(numbers.size()))
 

@@ -8,27 +8,28 @@ from torch import Tensor
 
 from graphattn.core.backends.call import Additive, Call, Dot, ungrouped
 from graphattn.core.backends.torch import dense, edges
+from graphattn.core.forms import within
 from graphattn.core.forms.ranked import Ranked
-from graphattn.core.forms.within import Within
 
 
 def run(call: Call) -> Tensor:
     form = call.form
     assert isinstance(form, Ranked)
     if call.primitive == "degrees":
-        return torch.cat(form.degrees(call.v.device, call.v.dtype), dim=-1)
-    if not isinstance(form, Within):
+        whole = form if form.within is None else within.on_edges(form)
+        return torch.cat(whole.degrees(call.v.device, call.v.dtype), dim=-1)
+    if form.within is None:
         return _in_blocks(dense.run, call, form.updates * form.sensors)
     if call.primitive == "picks":
         assert call.score.on_edges is not None
-        return form.weights_from(call.score.on_edges)
+        return within.weights_from(form, call.score.on_edges)
     dim = max(form.q.shape[-1], call.v.shape[-1])
     return _in_blocks(_on_picks, call, form.within.edge_count() * dim)
 
 
 def _on_picks(call: Call) -> Tensor:
-    assert isinstance(call.form, Within)
-    return edges.run(call._replace(form=call.form.on_edges()))
+    assert isinstance(call.form, Ranked)
+    return edges.run(call._replace(form=within.on_edges(call.form)))
 
 
 def _in_blocks(work: Callable[[Call], Tensor], call: Call, size: int) -> Tensor:

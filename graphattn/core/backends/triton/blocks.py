@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from graphattn.core.forms import tables
-from graphattn.core.forms.tables import Layout
+from graphattn.core.forms.tables import Laid
 from graphattn.core.tensors.caching import cached, planned
 from graphattn.patterns import Pattern
 from graphattn.patterns.shape import Ints, coordinates
@@ -58,16 +58,16 @@ class _Lists(NamedTuple):
 
 
 @planned
-def walk(layout: Layout, by_sensor: bool, numbered: str, device: torch.device) -> Walk:
+def walk(laid: Laid, by_sensor: bool, numbered: str, device: torch.device) -> Walk:
     """The pairs are `numbered` by their `"edge"`, by their place in the `"bias"`, or not (`""`)."""
-    seats, columns = shape(layout[0], by_sensor)
-    nodes, others = _sizes(layout, by_sensor)
-    if not (layout[0] or numbered):  # all blocks share one list
+    seats, columns = shape(laid[0], by_sensor)
+    nodes, others = _sizes(laid, by_sensor)
+    if not (laid[0] or numbered):  # all blocks share one list
         own, _ = _seated(np.zeros(nodes, np.int64), seats)
         begin, end = np.zeros(len(own), np.int64), np.full(len(own), others)
         partners, bits = np.arange(others), None
     else:
-        own, _, keys, words = _lists(layout, by_sensor)
+        own, _, keys, words = _lists(laid, by_sensor)
         starts = np.searchsorted(keys, np.arange(len(own) + 1) * others)
         begin, end, partners = starts[:-1], starts[1:], keys % others
         bits = torch.tensor(words)[None, None].to(
@@ -75,8 +75,8 @@ def walk(layout: Layout, by_sensor: bool, numbered: str, device: torch.device) -
         )
     numbers = None
     if numbered:
-        table, slots = np.zeros(len(partners) * seats, np.int32), _slots(layout, by_sensor)
-        table[slots] = np.arange(len(slots)) if numbered == "edge" else _bias_places(layout)
+        table, slots = np.zeros(len(partners) * seats, np.int32), _slots(laid, by_sensor)
+        table[slots] = np.arange(len(slots)) if numbered == "edge" else _bias_places(laid)
         numbers = torch.from_numpy(table).view(-1, seats).to(device)
     return Walk(
         torch.tensor(own).to(device, torch.int32),
@@ -85,33 +85,33 @@ def walk(layout: Layout, by_sensor: bool, numbered: str, device: torch.device) -
         torch.tensor(partners)[None, None].to(device, torch.int32),
         bits,
         columns,
-        skewed=bool(layout[0] and layout[3]),
+        skewed=bool(laid[0] and laid[3]),
         numbers=numbers,
     )
 
 
 @planned
-def slot_of_edge(layout: Layout, device: torch.device) -> Tensor:
+def slot_of_edge(laid: Laid, device: torch.device) -> Tensor:
     """Where each edge stands in the update side's flattened `(entries, seats)`."""
-    return torch.from_numpy(_slots(layout, False)).to(device)
+    return torch.from_numpy(_slots(laid, False)).to(device)
 
 
 @planned
-def slots_of_bias(layout: Layout, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def slots_of_bias(laid: Laid, heads: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The slots that take a bias, sorted by its place, and where each head's and place's begin."""
-    places = _bias_places(layout)
-    order = np.argsort(places, kind="stable")[: (places < _bias_size(layout)).sum()]
-    counts = np.bincount(places[order], minlength=_bias_size(layout))
+    places = _bias_places(laid)
+    order = np.argsort(places, kind="stable")[: (places < _bias_size(laid)).sum()]
+    counts = np.bincount(places[order], minlength=_bias_size(laid))
     starts = np.concatenate([[0], np.tile(counts, heads).cumsum()])
-    slots = _slots(layout, False)[order]
+    slots = _slots(laid, False)[order]
     return torch.from_numpy(slots).to(device), torch.from_numpy(starts).to(device)
 
 
-def fill(layout: Layout, by_sensor: bool) -> float:
+def fill(laid: Laid, by_sensor: bool) -> float:
     """The share of edges among all the pairs that a kernel multiplies."""
-    found = walk(layout, by_sensor, "", _CPU)
+    found = walk(laid, by_sensor, "", _CPU)
     steps = int((-((found.begin - found.end) // found.columns)).sum())
-    return tables.edge_count(layout) / max(steps * found.own.shape[1] * found.columns, 1)
+    return tables.edge_count(laid) / max(steps * found.own.shape[1] * found.columns, 1)
 
 
 @cached
@@ -140,23 +140,23 @@ def _merges(pattern: Pattern) -> bool:
     return min(len(kernel.update) for kernel in pattern.kernels) <= _MOST_MERGED_CELLS
 
 
-def _sizes(layout: Layout, by_sensor: bool) -> tuple[int, int]:
+def _sizes(laid: Laid, by_sensor: bool) -> tuple[int, int]:
     """How many nodes this side has, and the other."""
-    updates, sensors = (layout[3] + math.prod(grid) for grid in layout[1:3])
+    updates, sensors = (laid[3] + math.prod(grid) for grid in laid[1:3])
     return (sensors, updates) if by_sensor else (updates, sensors)
 
 
 @cached
-def _lists(layout: Layout, by_sensor: bool) -> _Lists:
-    tries = [_listed(layout, by_sensor, labels) for labels in _labellings(layout, by_sensor)]
+def _lists(laid: Laid, by_sensor: bool) -> _Lists:
+    tries = [_listed(laid, by_sensor, labels) for labels in _labellings(laid, by_sensor)]
     return min(tries, key=lambda lists: len(lists.keys))
 
 
-def _listed(layout: Layout, by_sensor: bool, labels: Ints) -> _Lists:
-    seats, others = shape(layout[0], by_sensor)[0], _sizes(layout, by_sensor)[1]
-    own, place = _seated(np.concatenate([np.full(layout[3], -1), labels]), seats)
+def _listed(laid: Laid, by_sensor: bool, labels: Ints) -> _Lists:
+    seats, others = shape(laid[0], by_sensor)[0], _sizes(laid, by_sensor)[1]
+    own, place = _seated(np.concatenate([np.full(laid[3], -1), labels]), seats)
     all_keys, all_bits = [], []
-    for update, sensor, _ in tables.groups(layout, _CPU):
+    for update, sensor, _ in tables.groups(laid, _CPU):
         mine, theirs = (t.numpy() for t in ((sensor, update) if by_sensor else (update, sensor)))
         tile, cell = np.nonzero(mine >= 0)
         block, seat = np.divmod(place[mine[tile, cell]], seats)
@@ -168,9 +168,9 @@ def _listed(layout: Layout, by_sensor: bool, labels: Ints) -> _Lists:
     return _Lists(own, place, *_merged(np.concatenate(all_keys), np.concatenate(all_bits)))
 
 
-def _labellings(layout: Layout, by_sensor: bool) -> list[Ints]:
+def _labellings(laid: Laid, by_sensor: bool) -> list[Ints]:
     """The ways to seat a side that are worth a try. Cells with one label are to share blocks."""
-    pattern, grid = layout[0], layout[2] if by_sensor else layout[1]
+    pattern, grid = laid[0], laid[2] if by_sensor else laid[1]
     if not pattern:
         return [np.zeros(math.prod(grid), np.int64)]
     boxes = _boxes(tables.decode(pattern), grid, shape(pattern, by_sensor)[0])
@@ -178,7 +178,7 @@ def _labellings(layout: Layout, by_sensor: bool) -> list[Ints]:
         return [boxes]
     # A sensor goes with the first tile that hears it, so that few tiles hear each block.
     tile, first = np.full(math.prod(grid), np.iinfo(np.int64).max), 0
-    for tiles in tables.tiles(layout):
+    for tiles in tables.tiles(laid):
         cells = tiles.sensor if by_sensor else tiles.update
         np.minimum.at(tile, cells[cells >= 0], first + np.nonzero(cells >= 0)[0])
         first += len(cells)
@@ -217,20 +217,20 @@ def _merged(keys: Ints, bits: Ints) -> tuple[Ints, Ints]:
     return keys[order[firsts]], np.bitwise_or.reduceat(bits[order], firsts)
 
 
-def _slots(layout: Layout, by_sensor: bool) -> Ints:
-    lists, (sensor, update) = _lists(layout, by_sensor), tables.edge_table(layout, _CPU)[:2].numpy()
+def _slots(laid: Laid, by_sensor: bool) -> Ints:
+    lists, (sensor, update) = _lists(laid, by_sensor), tables.edge_table(laid, _CPU)[:2].numpy()
     mine, theirs = (sensor, update) if by_sensor else (update, sensor)
     block, seat = np.divmod(lists.place[mine], lists.own.shape[1])
-    entry = np.searchsorted(lists.keys, block * _sizes(layout, by_sensor)[1] + theirs)
+    entry = np.searchsorted(lists.keys, block * _sizes(laid, by_sensor)[1] + theirs)
     return np.asarray(entry * lists.own.shape[1] + seat)
 
 
-def _bias_places(layout: Layout) -> Ints:
+def _bias_places(laid: Laid) -> Ints:
     """Each edge's place in the kernels' flattened biases; just past them for a global query's."""
-    places: Ints = tables.edge_table(layout, _CPU)[2].numpy()
-    return np.minimum(places, _bias_size(layout))
+    places: Ints = tables.edge_table(laid, _CPU)[2].numpy()
+    return np.minimum(places, _bias_size(laid))
 
 
-def _bias_size(layout: Layout) -> int:
-    shapes = tables.kernel_shapes(layout)
-    return sum(variants * rows * (layout[3] + columns) for variants, rows, columns in shapes)
+def _bias_size(laid: Laid) -> int:
+    shapes = tables.kernel_shapes(laid)
+    return sum(variants * rows * (laid[3] + columns) for variants, rows, columns in shapes)

@@ -16,11 +16,12 @@ from graphattn.core.backends.triton.launch import INTERPRETED
 from graphattn.core.backends.triton.topk_paths import dtypes
 from graphattn.core.forms import tables
 from graphattn.core.forms.base import Form
-from graphattn.core.forms.chosen import Chosen, hearing_all
+from graphattn.core.forms.biases import checked_biases
+from graphattn.core.forms.blocks import Blocks, lay_out
 from graphattn.core.forms.edges import EdgeList, Edges
 from graphattn.core.forms.ranked import Ranked
 from graphattn.core.forms.routed import TILE_CELLS
-from graphattn.core.forms.tiles import Tiles, lay_out
+from graphattn.core.forms.tiles import Tiles
 from graphattn.patterns import lattice, octagon
 
 BATCH, HEADS = 2, 2
@@ -58,12 +59,12 @@ class TileCase(NamedTuple):
         form, score = call.form, call.score
         graph: tuple[str, str, int]
         biased, on_edges = isinstance(score, Dot), score.on_edges is not None
-        if isinstance(form, Tiles):
-            graph = "pattern", form.pattern, min(form.layout[3], 1)
+        if form.pattern is not None:
+            graph = "pattern", form.pattern, min(form.laid[3], 1)
             biased = isinstance(score, Dot) and score.tables is not None
-        elif isinstance(form, Chosen):
-            graph = "chosen tiles" if form.tables[0].update.shape[1] > 1 else "neighbours", "", 1
-            biased = biased and form.sensor_bias is not None
+        elif isinstance(tiles := form.source, Tiles):
+            graph = "chosen tiles" if tiles.groups[0].update.shape[1] > 1 else "neighbours", "", 1
+            biased = biased and tiles.key_bias is not None
         else:
             assert isinstance(form, Edges)
             graph, biased = ("edge list", "", 0), False
@@ -90,9 +91,9 @@ class TileCase(NamedTuple):
         elif self.score == "dot":
             q, k = _features(draw, form.sensors, self.key_dim, self.key_dim)
             biases = None
-            if self.biased and isinstance(form, Tiles):
-                drawn = [draw(HEADS, *shape[1:]) for shape in form.kernel_shapes()]
-                biases = form.group_biases(drawn, HEADS)
+            if self.biased and form.pattern is not None:
+                drawn = [draw(HEADS, *shape[1:]) for shape in tables.kernel_shapes(form.laid)]
+                biases = checked_biases(form, drawn, HEADS)
             score = Dot(q, k, self.key_dim**-0.5, biases, on_edges)
         if self.masked:
             mask = _mask(form.updates, device)
@@ -113,14 +114,13 @@ class TileCase(NamedTuple):
         planes = BATCH, HEADS
         first = 37 * torch.arange(BATCH * HEADS * len(update), device=device)
         sensor = (first.view(*planes, -1, 1) + 2 * node[:picks]) % NODES
-        group = tables.Group(torch.where(update < NODES, update, -1), sensor, 0 * update[:, 0])
-        return Chosen(
-            sensors=NODES,
-            updates=NODES,
-            tables=(group, hearing_all(1, NODES, device)),
+        own = tables.Group(torch.where(update < NODES, update, -1), sensor)
+        tiles = Tiles(
+            groups=(own, tables.Group(node[None, :1], node[None, None, None])),
             slots=torch.where(node > 0, node - 1, update.numel()),
-            sensor_bias=(node % 5 / 4).expand(*planes, -1) if self.biased else None,
+            key_bias=(node % 5 / 4).expand(*planes, -1) if self.biased else None,
         )
+        return Blocks(sensors=NODES, updates=NODES, source=tiles)
 
 
 class TopKCase(NamedTuple):

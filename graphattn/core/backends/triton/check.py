@@ -118,7 +118,7 @@ def _results(
         return leaf
 
     call = case.call(draw)._replace(forced=True)
-    out = paths[call.form.runs_as].run(call)
+    out = paths[call.form.layout].run(call)
     inputs, d_out = list(leaves), draw(*out.shape).detach().to(out.dtype)
     with torch.autograd.set_multithreading_enabled(False):  # the device's thread may be the caller
         gradients = torch.autograd.grad(out, inputs, d_out, materialize_grads=True)

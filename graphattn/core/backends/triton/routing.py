@@ -18,8 +18,8 @@ from graphattn.core.backends.triton.launch import (
     numbers,
     varying,
 )
-from graphattn.core.forms.grouped import present
 from graphattn.core.forms.routed import TILE_CELLS
+from graphattn.core.forms.tiles import present
 
 WIDEST_HEAD = 128
 

@@ -14,8 +14,8 @@ from graphattn.core.backends.table import Path, Table
 from graphattn.core.backends.torch import is_ordinary
 from graphattn.core.backends.triton import tiles, walks
 from graphattn.core.backends.triton.launch import operand_dtype
+from graphattn.core.forms.biases import bias_on_edges, flat_biases
 from graphattn.core.forms.edges import Edges
-from graphattn.core.forms.tiles import Tiles
 
 _MOST_NODES_OF_FULL_ATTENTION = 1024
 _MOST_NUMBERED_EDGES = 2**26
@@ -30,12 +30,11 @@ def _run_blocks(call: Call) -> Tensor:
     form, score = call.form, call.score
     values, numbered = score.on_edges, "edge" if _is_numbered(call) else ""
     if isinstance(score, Dot) and score.tables is not None:
-        assert isinstance(form, Tiles)
         if values is None:
             biases = tuple(bias.float() for bias in score.tables if bias is not None)
-            values, numbered = form.flat_biases(biases)[None], "bias"
+            values, numbered = flat_biases(form, biases)[None], "bias"
         else:
-            values = values.float() + form.bias_on_edges(score.tables)
+            values = values.float() + bias_on_edges(form, score.tables)
     return _run(call, values, numbered=numbered)
 
 
@@ -86,7 +85,7 @@ def _is_numbered(call: Call) -> bool:
 
 def _refusal(call: Call) -> str | None:
     form = call.form
-    if isinstance(form, Tiles) and _is_numbered(call) and form.edge_count() > _MOST_NUMBERED_EDGES:
+    if form.kind == "tiles" and _is_numbered(call) and form.edge_count() > _MOST_NUMBERED_EDGES:
         return (
             f"with a bias or values on edges it takes at most {_MOST_NUMBERED_EDGES:,} edges, "
             f"got {form.edge_count():,}"

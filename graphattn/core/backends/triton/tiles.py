@@ -72,7 +72,7 @@ def new_results(x: Inputs) -> list[Tensor]:
     """The output, and for a softmax its notes."""
     if x.v is None:
         assert x.q is not None
-        edges = x.graph[-1].shape[-1] if x.graph else tables.edge_count(x.layout)
+        edges = x.graph[-1].shape[-1] if x.graph else tables.edge_count(x.laid)
         return [x.q.new_empty(x.q.shape[0], x.heads, edges)]
     out = new_rows(x.v, x.heads, x.updates)
     notes = [out.new_empty((*out.shape[:2], 2 * x.updates), dtype=torch.float32)]
@@ -230,8 +230,8 @@ class _Pass:
         if x.kind == "edges":
             return pairs
         if x.numbered == "edge":
-            return pairs.index_select(2, patterns.slot_of_edge(x.layout, pairs.device))
-        slots, starts = patterns.slots_of_bias(x.layout, pairs.shape[1], pairs.device)
+            return pairs.index_select(2, patterns.slot_of_edge(x.laid, pairs.device))
+        slots, starts = patterns.slots_of_bias(x.laid, pairs.shape[1], pairs.device)
         listed = pairs.index_select(2, slots).flatten()
         sums = torch.segment_reduce(listed, "sum", offsets=starts, unsafe=True, initial=0)
         return sums.view(1, pairs.shape[1], -1)
@@ -262,7 +262,7 @@ def _walk(x: Inputs, by_sensor: bool, device: torch.device) -> Walk:
         return walks.of_chosen(x.graph, by_sensor, x.updates, x.sensors)
     if x.kind == "edges":
         return walks.of_edges(x.by_sensor if by_sensor else x.graph)
-    return patterns.walk(x.layout, by_sensor, x.numbered, device)
+    return patterns.walk(x.laid, by_sensor, x.numbered, device)
 
 
 def _plan(walk: Walk, dtype: torch.dtype, dim: int, softmax: bool) -> TilePlan:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from graphattn.core.forms.blocks import lay_out
 from graphattn.core.forms.tables import decode
-from graphattn.core.forms.tiles import Tiles, lay_out
 from graphattn.core.graphs.builders.arguments import sides_of
 from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.errors import InputError, by
@@ -59,7 +59,7 @@ class Fixed(nn.Module):
         self.graph, self.weights = graph, None
         form = form_of(graph)
         self.lays: Pattern | str | None = None
-        if isinstance(form, Tiles):
+        if form.pattern is not None:
             self.lays = decode(form.pattern) if form.pattern else "full"
         if isinstance(form.values, nn.Parameter):
             self.weights, self.first_weights = form.values, form.values.detach().clone()

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.nearest import Nearest
 from graphattn.core.forms.picking import check_amount
+from graphattn.core.forms.search import Search
 from graphattn.core.graphs.builders.arguments import check_scores
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.tensors.caching import Plans
@@ -50,16 +52,9 @@ class KNN(nn.Module):
     ) -> Graph:
         sides = check_scores(q, k, grid, sensor_grid)
         same = k is q and not sides["apart"]
-        form = Nearest(
-            **sides,
-            update_points=_directions(q),
-            sensor_points=None if same else _directions(with_heads(k, q.shape[1])),
-            amount=self.k,
-            euclidean=False,
-            dilation=self.dilation,
-            plans=Plans(),
-        )
-        return Graph(form)
+        points = _directions(q), None if same else _directions(with_heads(k, q.shape[1]))
+        search = Search(self.k, self.dilation, euclidean=False)
+        return Graph(Blocks(**sides, source=Nearest(*points, search, Plans())))
 
     def extra_repr(self) -> str:
         return f"{self.k}, dilation={self.dilation}"

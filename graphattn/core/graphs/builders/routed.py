@@ -4,16 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from graphattn.core.backends import dispatch
 from graphattn.core.backends.routed import Question
+from graphattn.core.forms.blocks import Blocks, lay_out
 from graphattn.core.forms.picking import check_amount, picks
 from graphattn.core.forms.routed import TILE_CELLS, Routes, tiles_of
-from graphattn.core.forms.tiles import lay_out
 from graphattn.core.graphs.builders.arguments import check_scores
 from graphattn.core.graphs.graph import Graph, form_of
 from graphattn.core.tensors.checks import check_device, check_mask, check_planes
@@ -115,8 +114,8 @@ class Routed(nn.Module):
         if self.quick_vote:
             q, tiles = q * SHARPENING, tiles[:, _VOTERS]
         members, ranking = dispatch.route(Question(q, k, mask, sensor_mask, tiles, leaders, size))
-        choice: dict[str, Any] = {"members": members, "ranking": ranking, "picks": picked}
-        return Graph(Routes(**sides, **choice, tolerance=self.tolerance, budgets=[]))
+        routes = Routes(members, ranking, picked, self.tolerance, budgets=[])
+        return Graph(Blocks(**sides, source=routes))
 
     def _count(self, cells: int) -> int:
         """How many of `cells` keys are heard one by one, before any check."""
@@ -137,8 +136,8 @@ def recorded_budgets(builders: Iterable[nn.Module]) -> Iterator[dict[Routed, Ten
     found: dict[Routed, Tensor] = {}
 
     def note(builder: Routed, inputs: object, graph: Graph) -> None:
-        if isinstance(form := form_of(graph), Routes):
-            lists.setdefault(builder, []).append(form.budgets)
+        if isinstance(routes := form_of(graph).source, Routes):
+            lists.setdefault(builder, []).append(routes.budgets)
 
     with ExitStack() as hooks:
         for builder in builders:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.picking import check_amount
 from graphattn.core.forms.ranked import MAX_NODES, SYMMETRIES, Ranked
-from graphattn.core.forms.tiles import Tiles
-from graphattn.core.forms.within import Within
 from graphattn.core.graphs.builders.arguments import check_scores
 from graphattn.core.graphs.builders.fixed import Tiled
 from graphattn.core.graphs.graph import Graph, form_of
@@ -108,8 +107,8 @@ class TopK(nn.Module):
         if self.within is None:
             return Graph(Ranked(**fields))
         pattern = form_of(self.within(q, k, grid, sensor_grid))
-        assert isinstance(pattern, Tiles)
-        return Graph(Within(**fields, within=pattern, causal_axes=pattern.causal_axes))
+        assert isinstance(pattern, Blocks)
+        return Graph(Ranked(**fields, within=pattern, causal_axes=pattern.causal_axes))
 
     def extra_repr(self) -> str:
         return f"{round(self.k, 9)}, symmetrize={self.symmetrize!r}, weights={self.weights!r}"

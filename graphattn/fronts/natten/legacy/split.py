@@ -4,12 +4,13 @@ A pattern's edges are sorted by update node and then by sensor, which is NATTEN'
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from graphattn.core.forms import tables
-from graphattn.core.forms.tiles import Tiles
+from graphattn.core.forms.blocks import Blocks
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import edge_scores, weighted_sum
 from graphattn.errors import InputError
@@ -32,7 +33,8 @@ def scores(
     found = torch.unflatten(found, 2, (form.updates, window.cells))
     if rpb is not None:
         bias = window.bias(form, rpb, q.shape[1])[:, :, 0].to(found.dtype)
-        found = found + bias.index_select(1, form.groups(bias.device)[0].variant)
+        variant: Any = tables.groups(form.laid, bias.device)[0].variant
+        found = found + bias.index_select(1, variant)
     if additional_keys is not None:
         check_additional("additional_keys", additional_keys, q, tokens_axis=2)
         found = torch.cat([found, q @ additional_keys.mT], dim=-1)
@@ -62,6 +64,6 @@ def mix(window: Window, attn: Tensor, value: Tensor, additional_values: Tensor |
     return torch.unflatten(out, 2, grid).contiguous()
 
 
-def _places(form: Tiles, like: Tensor) -> Tensor:
+def _places(form: Blocks, like: Tensor) -> Tensor:
     """Where each edge stands in the flattened `(nodes, cells of the window)`."""
-    return tables.edge_table(form.layout, like.device)[3]
+    return tables.edge_table(form.laid, like.device)[3]

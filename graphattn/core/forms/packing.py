@@ -1,7 +1,4 @@
-"""The block layout: each block is a list of queries, a list of keys, and maybe a bit for each pair.
-
-Patterns and chosen tiles are blocks as they stand. A mask is cut into blocks here.
-"""
+"""Blocks as the lists that a CPU kernel walks. Tiles are such as they stand; a mask is cut here."""
 
 import math
 from typing import NamedTuple
@@ -20,7 +17,7 @@ _COST_OF_A_PAIR = {16: 1.11, 32: 1.03, 64: 1.0}
 _ROWS_OF_A_PATCH = 4
 
 
-class Blocks(NamedTuple):
+class Packed(NamedTuple):
     queries: Tensor
     """`(blocks, cells)`, with −1 in absent cells. Each query is in one block."""
     lengths: Tensor
@@ -40,21 +37,21 @@ class Blocks(NamedTuple):
         return int(self.lengths.sum()) * self.queries.shape[1]
 
 
-def of_table(queries: Tensor, keys: Tensor) -> Blocks:
+def of_table(queries: Tensor, keys: Tensor) -> Packed:
     """`keys` is `(blocks, cells)`, or that after `(batch or 1, heads or 1)`."""
     keys = keys if keys.ndim == 4 else keys[None, None]
     starts = torch.arange(math.prod(keys.shape[:3]) + 1, device=keys.device) * keys.shape[3]
     lengths = keys.new_full(keys.shape[:3], keys.shape[3])
-    return Blocks(queries.contiguous(), lengths, starts, keys.contiguous().flatten())
+    return Packed(queries.contiguous(), lengths, starts, keys.contiguous().flatten())
 
 
-def of_edges(starts: Tensor, keys: Tensor) -> Blocks:
+def of_edges(starts: Tensor, keys: Tensor) -> Packed:
     """A block for each query of a sorted edge list."""
     queries = torch.arange(len(starts) - 1, device=starts.device)[:, None]
-    return Blocks(queries, starts.diff()[None, None], starts, keys.contiguous())
+    return Packed(queries, starts.diff()[None, None], starts, keys.contiguous())
 
 
-def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Blocks:
+def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Packed:
     """The cheapest blocks that a few tries find for a `Mask`'s rows.
 
     Args:
@@ -77,7 +74,7 @@ def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Bloc
     if 4 * best.pairs() > 5 * edges:
         if width := _grid_width(rows):
             patches = _of_bounds(rows, _in_patches(count, fewest, width, rows), gaps)
-            return min(best, patches, key=Blocks.pairs)
+            return min(best, patches, key=Packed.pairs)
         return best
     # Neighbouring rows are alike, and each further query of a block adds about one key.
     mean = edges / max(lengths.numel(), 1)
@@ -87,7 +84,7 @@ def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Bloc
     return min(best, _of_bounds(rows, _in_order(count, size, rows), gaps), key=_cost)
 
 
-def _cost(blocks: Blocks) -> float:
+def _cost(blocks: Packed) -> float:
     return blocks.pairs() * _COST_OF_A_PAIR[blocks.queries.shape[1]]
 
 
@@ -113,7 +110,7 @@ def _grid_width(bounds: Tensor) -> int:
     return int(distances.mode().values) if len(distances) else 0
 
 
-def _of_bounds(bounds: Tensor, queries: Tensor, gaps: bool) -> Blocks:
+def _of_bounds(bounds: Tensor, queries: Tensor, gaps: bool) -> Packed:
     """A query's bit goes on and off at its bounds, so between any two of a block none changes."""
     own = F.pad(bounds, (0, 0, 0, 1))[:, :, queries].flatten(3)
     bit = 1 << torch.arange(queries.shape[1], device=bounds.device)
@@ -123,7 +120,7 @@ def _of_bounds(bounds: Tensor, queries: Tensor, gaps: bool) -> Blocks:
     return _listed(queries, first, stop, bits, (bits != 0) & (stop > first), gaps)
 
 
-def _of_matrix(matrix: Tensor, fewest: int, aligned: int) -> Blocks:
+def _of_matrix(matrix: Tensor, fewest: int, aligned: int) -> Packed:
     """An entry for each key that any of a block's queries attends to."""
     batch, heads, count, keys = matrix.shape
     size = MOST_QUERIES if 8 * int(matrix.count_nonzero()) > matrix.numel() else fewest
@@ -140,8 +137,8 @@ def _of_matrix(matrix: Tensor, fewest: int, aligned: int) -> Blocks:
 
 def _listed(
     queries: Tensor, first: Tensor, stop: Tensor, bits: Tensor, kept: Tensor, gaps: bool
-) -> Blocks:
+) -> Packed:
     starts = F.pad(kept.sum(3).flatten().cumsum(0), (1, 0))
     lengths, entries = ((stop - first) * kept).sum(3), kept.flatten().nonzero()[:, 0]
     first, stop, bits = (x.take(entries) for x in (first, stop, bits))
-    return Blocks(queries, lengths, starts, first, stop, bits, gaps)
+    return Packed(queries, lengths, starts, first, stop, bits, gaps)
