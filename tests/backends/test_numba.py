@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import math
 import mmap
 import os
 import subprocess
@@ -252,6 +253,28 @@ def test_a_flop_counter_sees_the_attention(layer):
     assert counts[0] == counts[1]
 
 
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_a_bias_is_read_in_place_with_any_strides(per_sample):
+    graph, shape = ga.Graph.from_pattern("window(5)", (5, 9)), (3, 25, 25)
+    if per_sample:
+        graph, shape = ga.Graph.from_dense(torch.rand(2, 45, 45) < 0.5), (2, 3, 45, 45)
+    x, table = (torch.randn(own, requires_grad=True) for own in ((2, 3, 45, 16), shape))
+    views = [
+        lambda: table,
+        lambda: table.mT,
+        lambda: table[..., :1, :].expand(shape),
+        lambda: table[..., :1].expand(shape),
+        lambda: table[:1].expand(shape),
+        lambda: torch.cat([table, table * math.nan], -1)[..., : shape[-1]],
+    ]
+    for view in views:
+
+        def compute(backend, view=view):
+            return ga.attention(x, x, x, graph, view(), backend)
+
+        assert_agrees(compute, [x] if view is views[-1] else [x, table], "numba")
+
+
 def fenced(*shape, at_end):
     """A random tensor that touches a page whose reading or writing kills the process."""
     values, page = torch.randn(shape), mmap.PAGESIZE
@@ -277,6 +300,8 @@ def test_reads_nothing_outside_its_arrays(grid, dim, at_end):
         graph = ga.Graph.from_pattern(name, grid)
         bias = fenced(2, *kernel_shapes(form_of(graph).laid)[0][1:], at_end=at_end)
         outputs.append(ga.attention(q, k, v, graph, bias, "numba"))
+    masks = ga.Graph.from_dense(torch.rand(2, nodes, nodes) < 0.7)
+    outputs.append(ga.attention(q, k, v, masks, fenced(2, 2, nodes, nodes, at_end=at_end), "numba"))
     builder = ga.TopK(2, calibrate=grid)
     for table in builder.parameters():
         table.data = fenced(nodes, nodes, at_end=at_end).data
@@ -383,7 +408,7 @@ def test_idle_memory_is_bounded(monkeypatch):
 
     ga.empty_cache()
     monkeypatch.setattr(pool, "MOST_IDLE_BYTES", 3 * pool.LEAST_BYTES)
-    held = [pool.new_features(torch.empty(1, 1, 2**14, 16)) for _ in range(5)]
+    held = [pool.new_features(1, 1, 2**14, 16) for _ in range(5)]
     del held
     assert len(pool._idle) == 3
 

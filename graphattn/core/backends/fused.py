@@ -1,5 +1,7 @@
 """What the fused back ends share: when they can run at all, and the layout of their results."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -29,16 +31,15 @@ def torch_problem() -> str | None:
 
 def new_features(like: Tensor) -> Tensor:
     """An empty `(batch, heads, nodes, dim)` whose heads join without a copy."""
-    return like.new_empty_strided(like.shape, feature_strides(like))
+    return like.new_empty_strided(like.shape, row_strides(like.shape))
 
 
 def new_rows(like: Tensor, heads: int, nodes: int) -> Tensor:
     """`new_features` for other heads and nodes."""
-    batch, _, _, dim = like.shape
-    strides = nodes * heads * dim, dim, heads * dim, 1
-    return like.new_empty_strided((batch, heads, nodes, dim), strides)
+    shape = like.shape[0], heads, nodes, like.shape[3]
+    return like.new_empty_strided(shape, row_strides(shape))
 
 
-def feature_strides(like: Tensor) -> tuple[int, ...]:
-    _, heads, nodes, dim = like.shape
+def row_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    _, heads, nodes, dim = shape
     return nodes * heads * dim, dim, heads * dim, 1

@@ -12,7 +12,7 @@ from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import InputError
 
 Biases = tuple[Tensor | None, ...]
-"""For each group of tiles, `(heads, variants or 1, update cells, sensor cells)` or None."""
+"""For each group of tiles, `(heads, [variants,] update cells, sensor cells)` or None."""
 
 
 def checked_biases(form: Form, bias: Any, heads: int) -> Any:
@@ -40,11 +40,16 @@ def checked_biases(form: Form, bias: Any, heads: int) -> Any:
     return (bias,)
 
 
+def with_variants(table: Tensor) -> Tensor:
+    """One of a pattern's `Biases` as `(heads, variants or 1, update cells, sensor cells)`."""
+    return table if table.ndim == 4 else table[:, None]
+
+
 def flat_biases(form: Form, biases: Biases) -> Tensor:
     """`(heads, entries)`: the tables of every kernel and variant, end to end."""
     kernels = [bias for bias in biases if bias is not None]
     flat = [
-        bias.expand(-1, variants, -1, -1).flatten(1)
+        with_variants(bias).expand(-1, variants, -1, -1).flatten(1)
         for bias, (variants, _, _) in zip(kernels, tables.kernel_shapes(form.laid), strict=True)
     ]
     return torch.cat(flat, dim=1) if flat[1:] else flat[0]
@@ -79,6 +84,5 @@ def _of_pattern(form: Form, given: list[Any], heads: int) -> Biases:
             raise InputError(
                 f"bias must have shape (heads, update cells, sensor cells) = {expected}, got {size}"
             )
-        table = table if table.ndim == 4 else table[:, None]
         biases.append(F.pad(table, (leaders, 0)) if leaders else table)
     return (*biases, None) if leaders else tuple(biases)  # global tokens get none

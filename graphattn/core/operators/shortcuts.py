@@ -4,7 +4,6 @@ A small call would spend most of its time on checks and on the choice of a path.
 on the graph, the options and the kind of the tensors, so their outcome is kept with the graph.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,8 +18,6 @@ from graphattn.core.tensors.precision import autocasting
 from graphattn.core.tensors.tracing import is_eager
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-Source = Callable[[Sequence[Tensor]], Tensor]
 
 
 def run(
@@ -44,33 +41,18 @@ def run(
         return out
     if found[0] is None:
         return long_way(None)
-    recipe, sources = found[0]
-    result: Tensor = recipe([source(given) for source in sources])
+    recipe, own, places = found[0]
+    tensors = (*given, *own)
+    result: Tensor = recipe([tensors[place] for place in places])
     return result
 
 
 def _shortcut(log: list[Launched], out: Tensor, form: Form, given: Sequence[Tensor]) -> Any:
-    """The recipe and where each of its tensors comes from, or None."""
+    """The recipe, the form's tensors, and where the recipe's are in `given` and those; or None."""
     own: list[Tensor] = []
     leaves.take(form, own)
     changes = form.values is not None or any(x.requires_grad for x in own)
     if len(log) != 1 or log[0].out is not out or changes or {*map(id, own)} & {*map(id, given)}:
         return None
-    sources = [_source(tensor, own, given) for tensor in log[0].tensors]
-    return None if None in sources else (log[0].recipe, sources)
-
-
-def _source(tensor: Tensor, own: list[Tensor], given: Sequence[Tensor]) -> Source | None:
-    if any(tensor is x for x in own):
-        return lambda given: tensor
-    if places := [place for place, x in enumerate(given) if tensor is x]:
-        return operator.itemgetter(places[0])
-    # A pattern's bias gains an axis. Its memory tells which it was only if no other shares that.
-    sharing = [place for place, x in enumerate(given) if x.data_ptr() == tensor.data_ptr()]
-    if (
-        len(sharing) == 1
-        and tensor.shape[1:2] == (1,)
-        and tensor[:, 0].is_set_to(given[sharing[0]])
-    ):
-        return lambda given: given[sharing[0]][:, None]
-    return None
+    ids, used = [*map(id, given), *map(id, own)], [*map(id, log[0].tensors)]
+    return (log[0].recipe, own, [*map(ids.index, used)]) if {*used} <= {*ids} else None

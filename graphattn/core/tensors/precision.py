@@ -16,12 +16,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def autocasting(device: torch.device) -> bool:
-    if device.type not in ("cpu", "cuda", "mps"):
+    if (kind := device.type) not in ("cpu", "cuda", "mps"):
         return False
     if hasattr(torch, "get_autocast_dtype"):
-        return bool(torch.is_autocast_enabled(device.type))
-    on_cuda = device.type == "cuda" and torch.is_autocast_enabled()  # torch 2.3
-    return bool(torch.is_autocast_cpu_enabled() if device.type == "cpu" else on_cuda)
+        return bool(torch.is_autocast_enabled(kind))
+    on_cuda = kind == "cuda" and torch.is_autocast_enabled()  # torch 2.3
+    return bool(torch.is_autocast_cpu_enabled() if kind == "cpu" else on_cuda)
 
 
 def autocast(x: Tensor) -> Tensor:

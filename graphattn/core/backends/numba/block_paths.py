@@ -10,7 +10,7 @@ from graphattn.core.backends.edgewise import repeats
 from graphattn.core.backends.inputs import block_fields, call_fields
 from graphattn.core.backends.kernel import Kernel
 from graphattn.core.backends.numba import block_passes
-from graphattn.core.backends.numba.block_passes import Inputs
+from graphattn.core.backends.numba.block_plan import Inputs
 from graphattn.core.backends.numba.scores import binding
 from graphattn.core.backends.torch import is_ordinary
 from graphattn.core.backends.torch.edges import edge_terms

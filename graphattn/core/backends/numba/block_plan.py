@@ -1,194 +1,177 @@
-"""The plan of a block kernel's launch: all of its job but the addresses of the call's tensors."""
+"""The plan of a pass of the block kernels: the results that it needs, and each group's launch."""
 
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from graphattn.core.backends.numba import block_kernels, bundle_products, shared_products
-from graphattn.core.backends.numba.block_rows import Notes
-from graphattn.core.backends.numba.block_sums import Sum, add_spill, new_spill, spills_of
-from graphattn.core.backends.numba.block_terms import EdgeValues, ScoreMod, Table
-from graphattn.core.backends.numba.block_walk import CHUNK, Walk, room_for_lists
-from graphattn.core.backends.numba.blocks import LANES_OF_A_BLOCK
-from graphattn.core.backends.numba.job import Strided, ints_at, strided, whole_vectors
-from graphattn.core.backends.numba.launch import Launch
-from graphattn.core.backends.numba.operands import ZERO, Tensors, room
-from graphattn.core.backends.numba.products import products_of
-from graphattn.core.backends.numba.scores.binding import compiled
+from graphattn.core.backends.fused import row_strides
+from graphattn.core.backends.inputs import BlockInputs
+from graphattn.core.backends.numba.block_launch import Group, GroupLaunch, Options
+from graphattn.core.backends.numba.block_walk import CHUNK
+from graphattn.core.backends.numba.job import whole_vectors
+from graphattn.core.backends.numba.operands import Tensors
+from graphattn.core.backends.numba.pool import dense_strides, new_strided
 from graphattn.core.backends.numba.simd import WIDTH
-from graphattn.core.forms.packing import Packed
+from graphattn.core.forms import packing, tables
+from graphattn.core.tensors.caching import Plans, cached
 
-_LEAST_VISITS_A_TASK = 8
-_LEAST_PRODUCTS_A_TASK = 2**17
-"""Fewer take less time than waking a thread."""
-_MOST_KEYS_FOR_ALL_HEADS = 256
-"""Up to here a pattern's heads go together, as they lie in memory; above, a head's blocks do."""
+NOTES = ("softmax", "copy")
 
-FIELDS = {
-    "q": "op.q",
-    "k": "op.k",
-    "v": "op.v",
-    "out": "op.out",
-    "dq": "op.dq",
-    "dk": "dk.total",
-    "dv": "dv.total",
-    "dk_spill": "dk.spill",
-    "dv_spill": "dv.spill",
-    "query_keys": "op.dropout.update_keys",
-    "key_keys": "op.dropout.sensor_keys",
-    "query_mask": "walk.query_mask",
-    "key_mask": "walk.key_mask",
-    "bias": "bias.table",
-    "d_bias": "d_bias.table",
-    "read": "edges.read",
-    "written": "edges.written",
-    "key_bias": "key_bias",
-    "sinks": "notes.sinks",
-    "softmax": "notes.softmax",
-    "copy": "notes.copy",
-    "means": "notes.means",
-}
-"""Where in the job each of a call's tensors goes."""
-_ADDRESSES = {name: f"{field}.start" for name, field in FIELDS.items()}
-_ADDRESSES["parameters"] = "score_mod.parameters"
+_CPU = torch.device("cpu")
 
 
-class Group(NamedTuple):
-    """Blocks of one size, and the tables that tell their biases and their edges."""
+@dataclass
+class Inputs(BlockInputs):
+    """The `graph` of a mask is its rows, and that of an edge list its starts and its keys."""
 
-    blocks: Packed
-    variant: Tensor | None = None
-    first_edge: Tensor | None = None
-    edge_rank: Tensor | None = None
+    biases: Sequence[Tensor] = ()
+    """A table for each of a pattern's kernels, or a mask's weights or logits as one matrix."""
+    on_edges: Tensor | None = None
+    sinks: Tensor | None = None
+    score_mod: str = ""
+    captured: Sequence[Tensor] = ()
+    integers: Sequence[int] = (0,)
+    floats: Sequence[float] = (0.0,)
+    """The score's numbers, twice, with 0 for those of the other kind."""
+    with_lse: bool = False
+    """Whether the log-sum-exp follows each row of the output."""
+    with_notes: bool = False
+    plans: Plans | None = None
 
 
-class Options(NamedTuple):
-    """With the graph, the inputs' sizes and the tensors' strides, all that a plan depends on."""
-
-    backward: bool
-    clears: bool
-    threads: int
-    score_mod: str
-    learning: tuple[int, ...]
-    """The tensors of the score whose gradients are wanted."""
+class Result(NamedTuple):
+    shape: tuple[int, ...]
+    strides: Sequence[int]
+    zeroed: bool
 
 
 class Plan:
-    def __init__(self, group: Group, t: Tensors, named: dict[str, Any], options: Options) -> None:
-        self.group = group  # the job points into it
-        walk, self.shares = _walk(group.blocks, t, named, options.threads)
-        self.tasks = len(self.shares) - 1
-        self.spills = (
-            spills_of(group.blocks, walk, self.shares.tolist()) if options.backward else []
-        )
-        self.bounds = torch.zeros_like(self.shares)
-        for spill in self.spills:
-            self.bounds[spill.task] = spill.keys.stop
-        self.codes = [
-            compiled(options.score_mod, walk.span > 1, learning)
-            for learning in [None, options.learning][: 1 + options.backward]
-            if options.score_mod
+    """It serves every call whose tensors have the shapes and strides of `given`."""
+
+    def __init__(
+        self, t: Tensors[Inputs], groups: list[Group], given: dict[str, Any], options: Options
+    ) -> None:
+        results = _gradients if options.backward else _outputs
+        self.results = results(t, groups[0].blocks, options)
+        named = given | {name: new_strided(*own[:2]) for name, own in self.results.items()}
+        used = [index for index, group in enumerate(groups) if group.blocks.queries.numel()]
+        self.launches = [
+            GroupLaunch(groups[index], index, t, named, options, clears=index == used[0])
+            for index in used
         ]
-        memory, job = self._job(walk, t, named, options)
-        kernel = block_kernels.backward if options.backward else block_kernels.forward
-        self.launch = Launch(kernel, job, memory, _ADDRESSES)
 
     def run(self, named: dict[str, Any]) -> None:
-        if not self.spills:
-            self.launch(named)
-            return
-        dk, dv = (new_spill(named.get(name), self.spills, self.tasks) for name in ("dk", "dv"))
-        self.launch(named | {"dk_spill": dk, "dv_spill": dv})
-        add_spill(named.get("dk"), dk, self.spills)
-        add_spill(named.get("dv"), dv, self.spills)
-
-    def _job(
-        self, walk: Walk, t: Tensors, named: dict[str, Any], options: Options
-    ) -> tuple[Tensor, block_kernels.Job]:
-        def at(name: str) -> Strided:
-            return strided(named.get(name), t.heads)
-
-        def summed(name: str) -> Sum:
-            total = named.get(name)
-            if total is None:
-                return Sum(at(name), 0, at(name), ints_at(self.bounds))
-            spill = at(name)._replace(batch=math.prod(total.shape[1:]))
-            return Sum(at(name), total.shape[3], spill, ints_at(self.bounds))
-
-        group, dim = self.group, max(t.key_dim, t.value_dim)
-        keys = max(min(walk.longest, CHUNK), 1)
-        lanes = min(whole_vectors(walk.cells * walk.span), LANES_OF_A_BLOCK)
-        memory, scratches, own = room(
-            self.tasks, lanes, keys, keys * walk.span, dim,
-            lists=(room_for_lists(walk), 0),
-            numbers=(4, lanes),
-            partial=(lanes * (walk.longest > CHUNK), dim),
-            plain=(lanes * bool(self.codes), keys),
-        )  # fmt: skip
-        products = shared_products if walk.span == 1 else bundle_products
-        forward, backward = [*(code.address for code in self.codes), 0, 0][:2]
-        return memory, block_kernels.Job(
-            tasks=self.tasks,
-            walk=walk,
-            op=t.operands(
-                products_of(products, options.backward), named.get("out"), named.get("dq")
-            ),
-            self_loops=int(t.inputs.self_loops),
-            score_mod=ScoreMod(forward, backward, ints_at(None)),
-            bias=Table(at("bias"), ints_at(group.variant)),
-            edges=EdgeValues(
-                at("read"), at("written"), ints_at(group.first_edge), ints_at(group.edge_rank)
-            ),
-            key_bias=at("key_bias") if "key_bias" in named else ZERO,
-            notes=Notes(at("sinks"), at("softmax"), at("copy"), at("means")),
-            dk=summed("dk"),
-            dv=summed("dv"),
-            clears=int(options.clears),
-            d_bias=Table(strided(named.get("d_bias")), ints_at(group.variant)),
-            scratches=scratches,
-            **own,
-        )
+        """Put the results into `named`, which has the call's tensors."""
+        for name, (shape, strides, zeroed) in self.results.items():
+            result = new_strided(shape, strides)
+            named[name] = result.zero_() if zeroed else result
+        for launch in self.launches:
+            launch(named)
 
 
-def _walk(blocks: Packed, t: Tensors, named: dict[str, Any], threads: int) -> tuple[Walk, Tensor]:
-    """The walk, and the tensor that its `shares` point at."""
-    (count, cells), lengths = blocks.queries.shape, blocks.lengths.numpy()
-    samples, heads, _ = lengths.shape
-    span = WIDTH if cells == 1 and count >= WIDTH // 2 else 1
-    visits, longest = -(-count // span), int(lengths.max())
-    alike = heads == 1 and blocks.bits is None and longest <= _MOST_KEYS_FOR_ALL_HEADS
-    together = t.heads if alike and t.batch * visits >= _LEAST_VISITS_A_TASK * threads else 1
-    costs = np.maximum.reduceat(lengths, np.arange(0, count, span), axis=2) + WIDTH
-    if span == 1:  # a block at a grid's edge has fewer queries
-        costs = costs * ((blocks.queries.numpy() >= 0).sum(1) + WIDTH) // (cells + WIDTH) + 1
-    costs = np.broadcast_to(costs, (t.batch, t.heads // together, visits)).cumsum()
-    products = int(costs[-1]) * together * cells * span * max(t.key_dim, t.value_dim)
-    tasks = max(min(threads, products // _LEAST_PRODUCTS_A_TASK), 1)
-    cuts = np.searchsorted(costs, costs[-1] * np.arange(tasks + 1) // tasks, side="right")
-    shares = torch.from_numpy(np.unique(cuts))
-    in_cells = any(name in named for name in ("bias", "read", "written"))
-    walk = Walk(
-        shares=ints_at(shares),
-        heads=t.heads,
-        together=together,
-        visits=visits,
-        span=span,
-        blocks=count,
-        cells=cells,
-        longest=longest,
-        key_count=t.sensors,
-        by_sample=heads * count * (samples > 1),
-        by_head=count * (heads > 1),
-        queries=ints_at(blocks.queries),
-        starts=ints_at(blocks.starts),
-        keys=ints_at(blocks.keys),
-        stops=ints_at(blocks.stops),
-        bits=ints_at(blocks.bits),
-        skips=int(not in_cells and span == 1),
-        query_mask=strided(named.get("query_mask")),
-        key_mask=strided(named.get("key_mask")),
-    )
-    return walk, shares
+def plan_for(t: Tensors[Inputs], given: dict[str, Any], options: Options) -> Plan:
+    x = t.inputs
+    plans = _of_pattern(x.laid) if x.kind == "tiles" else x.plans or Plans()
+
+    def make() -> Plan:
+        by_edge = x.on_edges is not None or x.v is None
+        groups = plans.get((by_edge, bool(x.biases)), lambda: _groups(x, by_edge))
+        return Plan(t, groups, given, options)
+
+    numbers = x.scale, x.softmax, x.self_loops, x.rate, x.with_lse, x.with_notes, x.batch, x.heads
+    kinds = [(name, own.shape, own.stride()) for name, own in given.items()]
+    return plans.get((options, numbers, t.score, *kinds), make)
+
+
+def shapes_of_notes(inputs: Inputs, longest: int | None = None) -> list[tuple[int, ...]]:
+    """Those of `Notes.softmax` and `Notes.copy`. Short rows are as quickly normalised again."""
+    if not (inputs.softmax and inputs.with_notes):
+        return []
+    assert inputs.v is not None
+    if inputs.kind == "tiles":
+        longest = tables.longest_row(inputs.laid)
+    elif longest is None:
+        widths = [table.shape[-1] for table in inputs.graph]
+        longest = inputs.sensors if inputs.kind == "mask" else max(widths)
+    needed = [2] if inputs.with_lse or inputs.sinks is not None else []
+    widths = [2, max(inputs.v.shape[3], WIDTH)] if longest > CHUNK else needed
+    return [(inputs.batch, inputs.heads, inputs.updates, width) for width in widths]
+
+
+def _outputs(t: Tensors[Inputs], blocks: packing.Packed, options: Options) -> dict[str, Result]:
+    inputs = t.inputs
+    if t.v is None:
+        return {"written": _on_edges(inputs)}
+    # An operator must tell its results' shapes from its inputs' alone; an eager call need not.
+    longest = None if inputs.plans is None else int(blocks.lengths.max())
+    gaps = _has_gaps(inputs, blocks)
+    results = {"out": _rows(t, t.updates, t.value_dim, gaps)}
+    for name, shape in zip(NOTES, shapes_of_notes(inputs, longest), strict=False):
+        results[name] = _dense(shape, gaps and name == "softmax")
+    return results
+
+
+def _gradients(t: Tensors[Inputs], blocks: packing.Packed, options: Options) -> dict[str, Result]:
+    inputs, results = t.inputs, {}
+    if t.q is not None:
+        results["dq"] = _rows(t, t.updates, t.key_dim, _has_gaps(inputs, blocks))
+        results["dk"] = _rows(t, t.sensors, t.key_dim, False)
+    if t.v is not None:
+        results["dv"] = _rows(t, t.sensors, t.value_dim, False)
+    if "on_edges" in options.wanted:
+        results["written"] = _on_edges(inputs)
+    if "sinks" in options.wanted and not inputs.with_lse:
+        results["means"] = _dense((t.batch, t.heads, t.updates), True)
+    for index, bias in enumerate(inputs.biases if "biases" in options.wanted else ()):
+        *rows, keys = bias.shape
+        rows = [options.threads, *rows] if inputs.kind == "tiles" else [t.batch, t.heads, rows[2]]
+        results[f"d_bias{index}"] = _dense((*rows, whole_vectors(keys)), True)
+    return results
+
+
+def _has_gaps(inputs: Inputs, blocks: packing.Packed) -> bool:
+    """Whether there are queries whose rows no kernel writes."""
+    return blocks.gaps or inputs.update_mask is not None
+
+
+def _rows(t: Tensors[Inputs], nodes: int, dim: int, zeroed: bool) -> Result:
+    shape = t.batch, t.heads, nodes, dim
+    return Result(shape, row_strides(shape), zeroed)
+
+
+def _dense(shape: tuple[int, ...], zeroed: bool) -> Result:
+    return Result(shape, dense_strides(shape), zeroed)
+
+
+def _on_edges(inputs: Inputs) -> Result:
+    """No kernel writes the edges of padding."""
+    count = len(inputs.graph[1]) if inputs.graph else tables.edge_count(inputs.laid)
+    padded = inputs.update_mask is not None or inputs.sensor_mask is not None
+    return _dense((inputs.batch, inputs.heads, count), padded)
+
+
+@cached
+def _of_pattern(laid: tables.Laid) -> Plans:
+    return Plans()
+
+
+def _groups(inputs: Inputs, by_edge: bool) -> list[Group]:
+    if inputs.kind == "mask":
+        aligned = WIDTH if inputs.biases else 1
+        fewest = max(2 * WIDTH, 16)
+        return [Group(packing.of_mask(inputs.graph[0], inputs.sensors, fewest, aligned))]
+    if inputs.kind == "edges":
+        return [Group(packing.of_edges(*inputs.graph), first_edge=inputs.graph[0])]
+    if inputs.kind == "chosen":
+        pairs = zip(inputs.graph[::2], inputs.graph[1::2], strict=True)
+        return [Group(packing.of_table(queries, keys)) for queries, keys in pairs]
+    own = tables.groups(inputs.laid, _CPU)
+    groups = [Group(packing.of_table(queries, keys), variant) for queries, keys, variant in own]
+    if not by_edge:
+        return groups
+    first, *ranks = tables.edge_places(inputs.laid, _CPU)
+    ranked = zip(groups, ranks, strict=True)
+    return [group._replace(first_edge=first, edge_rank=rank) for group, rank in ranked]

@@ -62,7 +62,7 @@ def spills_of(blocks: Packed, walk: Walk, shares: Sequence[int]) -> list[Spill]:
 def new_spill(total: Tensor | None, spills: Sequence[Spill], tasks: int) -> Tensor | None:
     if total is None or not spills:
         return None
-    spilled = new_features(total, batch=tasks)
+    spilled = new_features(tasks, *total.shape[1:])
     for task, _, heads, keys in spills:
         spilled[task, heads, keys].zero_()
     return spilled

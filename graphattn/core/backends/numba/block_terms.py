@@ -32,9 +32,10 @@ class Part(NamedTuple):
 
 class Table(NamedTuple):
     table: Strided
-    """Null, or rows of whole vectors: `(variants, heads, query cells, key cells)` of a pattern, or
-    `(batch, heads, queries, keys)`.
+    """Null, a pattern's `(variants, heads, query cells, key cells)`, or a mask's
+    `(batch, heads, queries, keys)`. A gradient's rows are whole vectors.
     """
+    columns: int
     variant: IntsAt
     """Each block's. Null for the second kind of table, whose keys are listed in whole vectors."""
 
@@ -111,7 +112,7 @@ def add_table(block: Block, rows: Matrix, t: Table, at: Cells, part: Part) -> No
     for lane in range(0, at.frame.lanes, WIDTH):
         for cell in range(0, at.frame.sensors, WIDTH):
             square = advance(block[lane], cell * WIDTH)
-            add_square(square, rest(rows, lane), _column(t, at, part, cell))
+            add_square(square, rest(rows, lane), _column(t, at, part, cell), t.columns)
 
 
 @step

@@ -22,6 +22,7 @@ from graphattn.core.backends.numba.simd import (
     Matrix,
     advance,
     emit_load,
+    emit_loads,
     emit_store,
     emit_transpose,
     instruction,
@@ -115,10 +116,11 @@ def copy_square(b: Any, strip: Any, rows: Any, first: Any) -> None:
         emit_store(b, strip, place, line)
 
 
-@instruction(types.none, FLOATS, MATRIX, types.int64)
-def add_square(b: Any, strip: Any, rows: Any, first: Any) -> None:
-    """`copy_square`, adding to the first `WIDTH` sensors of `strip`."""
-    lines = emit_transpose(b, _square_of_rows(b, rows, first))
+@instruction(types.none, FLOATS, MATRIX, types.int64, types.int64)
+def add_square(b: Any, strip: Any, rows: Any, first: Any, stop: Any) -> None:
+    """`copy_square`, adding to the first `WIDTH` sensors of `strip`. The rows end at `stop`."""
+    starts = [b.gep(row_at(b, rows, first.type(i)), [first]) for i in range(WIDTH)]
+    lines = emit_transpose(b, emit_loads(b, starts, b.sub(stop, first)))
     for place, line in zip(_places(b, first.type(0)), lines, strict=True):
         emit_store(b, strip, place, b.fadd(emit_load(b, strip, place), line))
 

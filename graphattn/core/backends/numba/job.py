@@ -88,16 +88,11 @@ def whole_vectors(length: int) -> int:
     return -(-length // WIDTH) * WIDTH
 
 
-def vector_rows(tensor: Tensor) -> Tensor:
-    """`tensor`, contiguous and with whole vectors on its last axis."""
-    missing = -tensor.shape[-1] % WIDTH
-    return (F.pad(tensor, (0, missing)) if missing else tensor).contiguous()
-
-
 def in_vectors(tensor: Tensor) -> Tensor:
     """`tensor` with contiguous rows of whole vectors. Usually that takes no copy."""
-    ready = tensor.shape[-1] % WIDTH == 0 and tensor.stride(-1) == 1
-    return tensor if ready else vector_rows(tensor)
+    if not (missing := -tensor.shape[-1] % WIDTH):
+        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+    return F.pad(tensor, (0, missing)).contiguous()
 
 
 def feature_rows(tensor: Tensor) -> Tensor:

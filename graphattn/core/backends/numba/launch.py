@@ -27,7 +27,8 @@ from graphattn.core.backends.numba.simd import instruction
 Kernel = Callable[[Any, int], None]
 
 _serial = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64))
-_locks = functools.cache(lambda process, purpose: threading.Lock())  # a child gets fresh ones
+_compiling = functools.cache(lambda process: threading.Lock())  # a child gets a fresh one
+_running = threading.Lock()
 _compiled: dict[Callable[..., None], Any] = {}
 
 
@@ -42,21 +43,21 @@ class Launch:
         kernel: What to run.
         job: Its job for some tensors of the right shapes and strides.
         scratch: The memory that the job's scratch matrices lie in.
-        fields: For each name that a call may give a tensor under, the dotted name of its address.
+        fields: For each name that a call gives a tensor under, the dotted name of its address.
     """
 
     def __init__(self, kernel: Kernel, job: Any, scratch: Tensor, fields: dict[str, str]) -> None:
         kind: Any = type(job)
         self.code, self.tasks = address_of(kernel, *_kernel_arguments(kind)), job.tasks
         self.words, places = array.array("q", packed(job)), places_in(kind)
-        self.places = {name: places[field] for name, field in fields.items()}
+        self.places = [(name, places[field]) for name, field in fields.items()]
         self.floats, start = scratch.numel(), scratch.data_ptr()
         self.offsets = [(place, self.words[place] - start) for place in scratches_in(kind)]
 
     def __call__(self, tensors: dict[str, Any]) -> None:
-        words, places = self.words[:], self.places
-        for name, tensor in tensors.items():
-            words[places[name]] = 0 if tensor is None else tensor.data_ptr()
+        words = self.words[:]
+        for name, place in self.places:
+            words[place] = tensors[name].data_ptr()
         scratch = torch.empty(self.floats, dtype=torch.float32, device="cpu")
         start = scratch.data_ptr()
         for place, offset in self.offsets:
@@ -75,9 +76,8 @@ def _run(code: int, address: int, tasks: int) -> None:
         for task in range(tasks):
             _serial(code)(address, task)
         return
-    with _locks(os.getpid(), "compile"):
-        on_threads, exclusive = _thread_loop()
-    with _locks(os.getpid(), "run") if exclusive else contextlib.nullcontext():
+    on_threads, turn = _thread_loop()
+    with turn:
         before, threads = numba.get_num_threads(), min(tasks, numba.config.NUMBA_NUM_THREADS)
         if threads == before:
             on_threads(code, address, tasks)
@@ -91,7 +91,7 @@ def _run(code: int, address: int, tasks: int) -> None:
 
 def address_of(function: Callable[..., None], *arguments: Any) -> int:
     """Where the machine code of `function` starts. It is compiled on first use."""
-    with _locks(os.getpid(), "compile"):
+    with _compiling(os.getpid()):
         if function not in _compiled:
             _compiled[function] = compiling.c_function(function, *arguments)
         return int(_compiled[function].address)
@@ -103,16 +103,17 @@ def _kernel_arguments(job: Any) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _thread_loop() -> tuple[Any, bool]:
-    """The loop, and whether it aborts if two threads use it at once, as without OpenMP."""
-    threads = torch.get_num_threads()
-    try:
-        numba.get_num_threads()  # starts Numba's threading layer, which resets OpenMP's count
-        loop = compiling.parallel_function(_each_task, *[types.int64] * 3)
-        return loop, numba.threading_layer() == "workqueue"
-    finally:
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
+def _thread_loop() -> tuple[Any, contextlib.AbstractContextManager[object]]:
+    """The loop, and a lock if it aborts when two threads use it at once, as without OpenMP."""
+    with _compiling(os.getpid()):
+        threads = torch.get_num_threads()
+        try:
+            numba.get_num_threads()  # starts Numba's threading layer, which resets OpenMP's count
+            loop = compiling.parallel_function(_each_task, *[types.int64] * 3)
+        finally:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+    return loop, _running if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
 
 
 def caller(*arguments: Any) -> Any:

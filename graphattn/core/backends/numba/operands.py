@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ from graphattn.core.backends.numba.pool import new_features
 from graphattn.core.backends.numba.products import Products
 from graphattn.core.backends.numba.simd import WIDTH
 
+Inputs = TypeVar("Inputs", bound=CallInputs)
+
 _ZERO = ctypes.c_float(0)
 ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 """The same 0 for every node."""
@@ -40,10 +42,10 @@ ZERO = Strided(FloatsAt(ctypes.addressof(_ZERO)), 0, 0, 0)
 _NO_DROPOUT = Dropout(0, 1.0, NOWHERE, NOWHERE)
 
 
-class Tensors:
+class Tensors(Generic[Inputs]):
     """The common inputs as the kernels read them. It keeps any copies alive while they do."""
 
-    def __init__(self, inputs: CallInputs) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.batch, self.heads = inputs, inputs.batch, inputs.heads
         self.updates, self.sensors = inputs.updates, inputs.sensors
         self.q, self.k, self.v = (
@@ -54,20 +56,6 @@ class Tensors:
             self.score, (self.q, self.k) = ADDITIVE, (term[..., None] for term in inputs.terms)
         self.key_dim = 0 if self.q is None else self.q.shape[3]
         self.value_dim = 0 if self.v is None else self.v.shape[3]
-
-    def new_for_updates(self, like: Tensor | None, gaps: bool = False) -> Any:
-        """Room for a row as wide as `like`'s for each query. No kernel writes padding or `gaps`."""
-        rows, gaps = self._new(like, self.updates), gaps or self.inputs.update_mask is not None
-        return rows.zero_() if gaps and rows is not None else rows
-
-    def new_for_sensors(self, like: Tensor | None) -> Any:
-        return self._new(like, self.sensors)
-
-    def _new(self, like: Tensor | None, nodes: int) -> Tensor | None:
-        if like is None:
-            return None
-        shape = (self.batch, self.heads, nodes, like.shape[3])
-        return new_features(like if like.shape == shape else like[:1, :1, :1].expand(shape))
 
     def dropout(self) -> Dropout:
         inputs = self.inputs
@@ -113,9 +101,9 @@ def summed(gradient: Tensor, given: Tensor) -> Tensor:
 
 def narrowed(rows: Tensor, dim: int) -> Tensor:
     """The first `dim` features, laid out as `new_features`."""
-    if rows.shape[3] == dim and rows.stride() == fused.feature_strides(rows):
+    if rows.shape[3] == dim and rows.stride() == fused.row_strides(rows.shape):
         return rows
-    return new_features(rows[..., :dim]).copy_(rows[..., :dim])
+    return new_features(*rows.shape[:3], dim).copy_(rows[..., :dim])
 
 
 def room(

@@ -28,22 +28,24 @@ _idle: collections.deque[tuple[int, object, NDArray[np.uint8]]] = collections.de
 EMPTIERS.append(_idle.clear)
 
 
-def new_features(like: Tensor, batch: int | None = None) -> Tensor:
+def new_features(*shape: int) -> Tensor:
     """`fused.new_features` in float32."""
-    shape = like.shape if batch is None else (batch, *like.shape[1:])
-    return new_strided(shape, fused.feature_strides(like))
+    return new_strided(shape, fused.row_strides(shape))
 
 
 def new_floats(*shape: int) -> Tensor:
     """An empty, contiguous tensor."""
-    return new_strided(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return new_strided(shape, dense_strides(shape))
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def new_strided(shape: Sequence[int], strides: Sequence[int]) -> Tensor:
     """From idle memory if there is some of about that size."""
     size = 4 * math.prod(shape)
-    profiled = is_profiling()  # it sees only torch's own memory
-    if profiled or not LEAST_BYTES <= size <= MOST_IDLE_BYTES:
+    if not LEAST_BYTES <= size <= MOST_IDLE_BYTES or is_profiling():  # it sees only torch's memory
         return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
     block = _take(size)
     array: NDArray[np.float32] = np.ndarray(

@@ -87,6 +87,21 @@ def emit_load(b: Any, pointer: Any, index: Any) -> Any:
     return b.load(b.bitcast(b.gep(pointer, [index]), LANES.as_pointer()), align=4)
 
 
+def emit_loads(b: Any, pointers: Sequence[Any], count: Any) -> list[Any]:
+    """A vector from each pointer. Floats after the first `count` are not read, and give zeros."""
+    slots = emit_zeroed_sums(b, len(pointers))
+    with b.if_else(b.icmp_signed(">=", count, count.type(WIDTH))) as (whole, partial):
+        with whole:
+            for slot, pointer in zip(slots, pointers, strict=True):
+                b.store(emit_load(b, pointer, count.type(0)), slot)
+        with partial:
+            real = _lanes_below(b, count)
+            for slot, pointer in zip(slots, pointers, strict=True):
+                operands = b.bitcast(pointer, LANES.as_pointer()), INT(4), real, _constant(0)
+                b.store(_call(b, f"llvm.masked.load.v{WIDTH}f32.p0", operands), slot)
+    return [b.load(slot) for slot in slots]
+
+
 def emit_store(b: Any, pointer: Any, index: Any, value: Any) -> None:
     b.store(value, b.bitcast(b.gep(pointer, [index]), LANES.as_pointer()), align=4)
 
@@ -101,9 +116,12 @@ def emit_zeroed_sums(b: Any, count: int) -> list[Any]:
 
 def emit_without_first(b: Any, lanes: Any, value: Any) -> Any:
     """`value` with zeros in its first `lanes` lanes."""
-    count = emit_splat(b, b.sitofp(lanes, FLOAT))
-    kept = b.fcmp_ordered(">=", ir.Constant(LANES, list(map(float, range(WIDTH)))), count)
-    return b.select(kept, value, _constant(0))
+    return b.select(_lanes_below(b, lanes), _constant(0), value)
+
+
+def _lanes_below(b: Any, count: Any) -> Any:
+    numbers = ir.Constant(LANES, list(map(float, range(WIDTH))))
+    return b.fcmp_ordered("<", numbers, emit_splat(b, b.sitofp(count, FLOAT)))
 
 
 def emit_transpose(b: Any, square: Sequence[Any]) -> list[Any]:

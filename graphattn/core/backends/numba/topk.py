@@ -26,6 +26,7 @@ from graphattn.core.backends.numba.job import (
 from graphattn.core.backends.numba.launch import Kernel as Pass
 from graphattn.core.backends.numba.launch import launch, task_count
 from graphattn.core.backends.numba.operands import ZERO, Tensors, room
+from graphattn.core.backends.numba.pool import new_features
 from graphattn.core.backends.numba.products import products_of
 from graphattn.core.backends.numba.simd import WIDTH
 from graphattn.core.backends.numba.topk_weights import Weighing
@@ -85,14 +86,23 @@ def backward(
 KERNEL = Kernel("cpu_topk", Inputs, forward, backward, new_results)
 
 
-class _Tensors(Tensors):
-    inputs: Inputs
-
+class _Tensors(Tensors[Inputs]):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__(inputs)
         self.ranking_q, self.ranking_k = map(feature_rows, (inputs.ranking_q, inputs.ranking_k))
         self.lanes, self.tasks = whole_vectors(self.updates), task_count(self.batch * self.heads)
         self.tables = list(map(self._as_strips, inputs.calibration, (0.0, 1.0)))
+
+    def new_for_updates(self, like: Tensor | None) -> Any:
+        """Room for a row as wide as `like`'s for each query. No kernel writes those of padding."""
+        rows = self._new(like, self.updates)
+        return rows if rows is None or self.inputs.update_mask is None else rows.zero_()
+
+    def new_for_sensors(self, like: Tensor | None) -> Any:
+        return self._new(like, self.sensors)
+
+    def _new(self, like: Tensor | None, nodes: int) -> Tensor | None:
+        return None if like is None else new_features(self.batch, self.heads, nodes, like.shape[3])
 
     def _as_strips(self, table: Tensor, neutral: float) -> Tensor:
         """From `(update, sensor)` on the grid to `(strip, sensor, lane)` on all nodes."""

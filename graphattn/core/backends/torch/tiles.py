@@ -10,6 +10,7 @@ from graphattn.core.backends.call import NEGATIVE_SLOPE, Call, Dot, prepared, un
 from graphattn.core.backends.modifying import modified, sinks_of
 from graphattn.core.backends.torch.edges import on_live_edges
 from graphattn.core.forms import tables
+from graphattn.core.forms.biases import with_variants
 from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.tables import Group
 from graphattn.core.forms.tiles import Tiles, gather, present
@@ -81,6 +82,7 @@ def _scores(call: Call, group: Group, index: int, live: Tensor | None = None) ->
         if live is not None:
             found = modified(call, found, live, group.update[..., None], group.sensor[..., None, :])
         if score.tables is not None and (bias := score.tables[index]) is not None:
+            bias = with_variants(bias)
             found = found + (bias if bias.shape[1] == 1 else bias[:, group.variant])
         if isinstance(form.source, Tiles) and form.source.key_bias is not None:
             found = found + gather(form.source.key_bias[..., None], group.sensor).transpose(-2, -1)
@@ -112,5 +114,5 @@ def _sdpa(call: Call) -> Tensor:
     q, k, scale, biases, _ = call.score
     dtype, rate = call.v.dtype, 0.0 if call.dropout is None else call.dropout.rate
     bias = None if biases is None else biases[0]
-    bias = None if bias is None else bias.transpose(0, 1).to(dtype)
+    bias = None if bias is None else with_variants(bias).transpose(0, 1).to(dtype)
     return F.scaled_dot_product_attention(q.to(dtype), k.to(dtype), call.v, bias, rate, scale=scale)
