@@ -65,8 +65,11 @@ def public_entries():
 
 
 def skip_without_extras(code):
-    for extra in re.findall(r"(?:import|from) (?:graphattn\.)?(timm|transformers|onnx\w*)", code):
-        pytest.importorskip(extra)
+    extras = r"(?:import|from) (?:graphattn\.)?(timm|transformers|pyg|onnx\w*)"
+    for extra in re.findall(extras, code):
+        pytest.importorskip("torch_geometric" if extra == "pyg" else extra)
+    if "from graphattn.flex" in code and torch.__version__ < "2.6":
+        pytest.skip("needs torch 2.6")
 
 
 @pytest.fixture(autouse=True)

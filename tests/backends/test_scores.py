@@ -6,8 +6,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import assert_agrees, needs_dgl, results, scattered
+from cases import assert_agrees, needs_dgl, results, scattered, skip_unless_available
 from graph_cases import BATCH, GRAPHS, HEADS
+from torch.utils.checkpoint import checkpoint
 
 import graphattn as ga
 from graphattn.core.backends.numba.scores import binding
@@ -220,13 +221,41 @@ def test_a_tensor_may_be_indexed_axis_by_axis_or_hold_one_number(backend):
     torch.testing.assert_close(*outs)
 
 
-def test_an_integer_divided_by_zero_is_an_error_and_no_crash():
-    with pytest.raises(ValueError, match="divides an integer by zero"):
-        ga.attention(*features(), WINDOW, score_mod=lambda s, b, h, i, j: s + i // (i - j))
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_an_integer_divided_by_zero_is_an_error_and_no_crash(backend):
+    if backend == "numba":
+        skip_unless_available(backend)
+    with pytest.raises(ValueError, match="score_mod divides an integer by zero"):
+        ga.attention(
+            *features(), WINDOW, backend=backend, score_mod=lambda s, b, h, i, j: s + i // (i - j)
+        )
+    with pytest.raises(ValueError, match="mask_mod divides an integer by zero"):
+        ga.Graph.from_mask(lambda b, h, i, j: i % (i - j) == 0, NODES)
+
+
+def test_plain_torch_checks_an_index_before_it_reads(monkeypatch):
+    """A GPU's own check would end all further use of the device."""
+    monkeypatch.setattr(torch.ops.aten, "index", lambda *args: pytest.fail("it read the tensor"))
+    for score_mod in (lambda s, b, h, i, j: slopes[j], lambda s, b, h, i, j: table[:, 9 * j].sum()):
+        with pytest.raises(ValueError, match="score_mod reads a tensor out of range: an axis of"):
+            ga.attention(*features(), WINDOW, backend="torch", score_mod=score_mod)
+
+
+def test_a_mask_and_a_score_run_inside_a_checkpoint():
+    qkv = features()
+
+    def attend(backend):
+        graph = ga.Graph.from_mask(lambda b, h, i, j: (i - j) % 3 == 0, NODES)
+        return ga.attention(*qkv, graph, backend=backend, score_mod=SCORES["alibi"])
+
+    assert_agrees(
+        lambda name: checkpoint(attend, name, use_reentrant=False), [*qkv, slopes], "torch"
+    )
 
 
 @pytest.mark.parametrize("reason", UNCOMPILABLE)
 def test_what_is_not_compiled_runs_in_torch_and_the_path_says_why(reason):
+    skip_unless_available("numba")
     qkv, score_mod = features(), UNCOMPILABLE[reason]
     with ga.record_paths() as taken:
         assert_agrees(

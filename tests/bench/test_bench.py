@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from cases import skip_unless_available
 
 from graphattn.bench import contest, edge_lists, targets
 from graphattn.cli import main
@@ -56,6 +57,8 @@ def test_other_peers_agree(target):
     ],
 )
 def test_options_reach_the_call_and_its_peers(target, options, path):
+    if "within" in options:
+        skip_unless_available("numba")
     rows = rows_of(target, grid=(40,) if target == "power-law" else (3, 5), head_dim=8, **options)
     assert [(row.name, row.notes) for row in rows if row.notes or not row.backward] == []
     assert [taken.split()[0] for taken in rows[0].paths] == [path]

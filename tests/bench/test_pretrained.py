@@ -2,12 +2,11 @@ import json
 
 import pytest
 import torch
+import transformers as hf
 from families import small_config, small_model
 from PIL import Image
 
 from graphattn.cli import main
-
-hf = pytest.importorskip("transformers")
 
 
 @pytest.fixture

@@ -54,7 +54,8 @@ def test_a_rotated_photo_is_upright_in_training_and_prediction(tmp_path, suffix)
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
 def test_16_bit_grey_is_read_in_full(tmp_path, suffix):
     values = np.array([[0, 1, 32896, 65535]], np.uint16)
-    Image.fromarray(values).save(path := tmp_path / f"a.{suffix}")
+    written = values.astype(np.int32) if suffix == "pgm" else values  # as Pillow 10 needs it
+    Image.fromarray(written).save(path := tmp_path / f"a.{suffix}")
     inputs = Preprocessing((1, 4), (0.0,), (1.0,)).read(path)
     assert (inputs * 65535).round().flatten().tolist() == values[0].tolist()
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import skip_unless_available
 from graph_cases import BATCH, GRAPHS, HEADS
 from torch.testing import assert_close
 
@@ -22,6 +23,7 @@ def test_the_score_runs_on_every_graph(name):
 
 
 def test_the_operator_is_fused_learns_and_returns_its_weights():
+    skip_unless_available("numba")
     layer, x = ga.GraphAttention(12, 2, "cross", "gatv2", project=False), torch.randn(2, 3, 5, 12)
     with ga.record_paths() as taken:
         out, weights = layer(x, return_weights=True)

@@ -1,5 +1,6 @@
 """`graphattn.flex` and `ga.scaled_dot_product_attention`, against torch's own functions."""
 
+import importlib
 import inspect
 import math
 import random
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 
 import graphattn as ga
 
-torchs = pytest.importorskip("torch.nn.attention.flex_attention")
-from graphattn import flex  # noqa: E402
+pytest.importorskip("torch", minversion="2.6")
+flex, torchs = map(importlib.import_module, ("graphattn.flex", "torch.nn.attention.flex_attention"))
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
 

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import graphattn as ga
+from graphattn.core.backends.fused import torch_problem
 
 GRID, NODES = (3, 5), 15
 EDGES = torch.tensor([(s, u) for s in range(NODES) for u in range(NODES) if (s + 2 * u) % 5 < 2]).T
@@ -242,7 +243,8 @@ def test_large_full_attention_computes_the_bias_that_its_table_holds(
         monkeypatch.setattr("graphattn.core.layers.position._MOST_PAIRS_IN_A_TABLE", most)
         with ga.record_paths() as taken:
             y = layer(x, grid=(7, 9))
-        assert (taken[0].backend, taken[0].path.rpartition("/")[2]) == ("numba", score)
+        assert taken[0].path.rpartition("/")[2] == score
+        assert taken[0].backend == ("torch" if torch_problem() else "numba")
         outcomes.append([y, *torch.autograd.grad(y.square().sum(), list(layer.parameters()))])
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 

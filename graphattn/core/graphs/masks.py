@@ -13,7 +13,7 @@ from graphattn.core.forms.base import Form
 from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.masks import Mask, row_lengths
 from graphattn.core.scores import intervals
-from graphattn.core.scores.traced import Traced, on_grid, reading_in_range
+from graphattn.core.scores.traced import Traced, naming_faults, on_grid
 from graphattn.core.scores.tracing import trace_mask
 from graphattn.core.tensors.caching import Plans
 from graphattn.core.tensors.private import all_true
@@ -46,7 +46,7 @@ def function_form(
 
 def of_function(mask_mod: Traced, shape: Shape) -> Blocks:
     sizes, axes = (_BLOCK, _BLOCK // 4), _axes(mask_mod, shape)
-    with reading_in_range("mask_mod"):
+    with naming_faults("mask_mod"):
         surely, perhaps = (x > 0 for x in intervals.over_blocks(mask_mod, axes, sizes))
     blocks = *shape[:2], -(-shape[2] // sizes[0]), -(-shape[3] // sizes[1])
     partial, full = (x.expand(blocks) for x in (perhaps & ~surely, surely))
@@ -76,7 +76,7 @@ def of_blocks(
             borders, block = F.pad(listed, (0, 1), value=len(keys)), listed // wide
             step = max(runs.PAIRS_AT_ONCE // (len(samples) * len(heads) * len(listed)), 1)
             for some in own.split(step):
-                with reading_in_range("mask_mod"):
+                with naming_faults("mask_mod"):
                     kept = on_grid(mask_mod.__call__, samples, heads, some, listed)
                 if kept.dtype != torch.bool:
                     raise InputError(f"mask_mod must return booleans, got {kept.dtype}")

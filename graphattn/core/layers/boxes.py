@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from graphattn.core.forms.edges import listed
 from graphattn.core.forms.masks import Mask
 from graphattn.core.layers.tokens import Nodes
 from graphattn.core.tensors.precision import widened
+from graphattn.core.tensors.private import is_transformed
 from graphattn.core.tensors.tracing import is_exporting
 from graphattn.errors import InputError
 from graphattn.patterns.lattice import period
@@ -118,10 +119,11 @@ def _periods(patterns: Sequence[str], axes: int) -> list[int]:
 def _spans(nodes: Nodes, periods: Sequence[int]) -> list[tuple[range, ...]]:
     """Each sample's box. One on which a pattern could not wrap takes in some padding."""
     box = box_of(nodes.grid, nodes.mask, nodes.features.device)
-    rows = torch.stack(box, dim=2).expand(len(nodes.features), -1, -1).tolist()
+    rows: Any = torch.stack(box, dim=2).expand(len(nodes.features), -1, -1)
+    rows = rows if is_transformed() else rows.tolist()  # which torch 2.4 refuses under torch.func
 
     def span(start_and_size: Sequence[int], length: int, multiple: int) -> range:
-        start, size = start_and_size
+        start, size = map(int, start_and_size)
         size += -size % multiple
         stop = min(start + size, length)
         return range(max(stop - size, 0), stop)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphattn.core.tensors.private import vmap
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.errors import InputError
 
@@ -91,7 +92,7 @@ def on_grid(function: Callable[..., Any], *axes: Tensor) -> Any:
     long = [number for number, axis in enumerate(axes) if len(axis) > 1]
     for number in reversed(long):
         in_dims = tuple([0 if other == number else None for other in range(len(axes))])
-        function = torch.vmap(function, in_dims)
+        function = vmap(function, in_dims)
     found = function(*(axis if len(axis) > 1 else axis[0] for axis in axes))
     places = tuple([slice(None) if len(axis) > 1 else None for axis in axes])
     return {n: x[places] for n, x in found.items()} if isinstance(found, dict) else found[places]
@@ -113,14 +114,18 @@ def on_pairs(score_mod: Traced, scores: Tensor, live: Tensor, *indices: Tensor) 
         else x.new_zeros(()).expand(len(live))
         for number, x in enumerate(arguments)
     ]
-    with reading_in_range("score_mod"):
-        modified: Tensor = torch.vmap(score_mod.__call__)(*safe)
+    with naming_faults("score_mod"):
+        modified: Tensor = vmap(score_mod.__call__)(*safe)
     return torch.where(live.view(shape), modified.to(scores.dtype).view(shape), scores)
 
 
 @contextlib.contextmanager
-def reading_in_range(name: str) -> Iterator[None]:
+def naming_faults(name: str) -> Iterator[None]:
     try:
         yield
     except IndexError as error:
         raise InputError(f"{name} reads a tensor out of range: {error}") from None
+    except RuntimeError as error:
+        if str(error) != "ZeroDivisionError":
+            raise
+        raise InputError(f"{name} divides an integer by zero") from None

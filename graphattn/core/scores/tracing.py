@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphattn.core.scores.traced import SMALL, Traced
 from graphattn.core.tensors.precision import wide
-from graphattn.core.tensors.private import constant
+from graphattn.core.tensors.private import all_true, constant
 from graphattn.errors import InputError
 
 Device = torch.device | None
@@ -119,9 +119,22 @@ def _as_tensor(x: Any, device: Device) -> Any:
 def _indexed(x: Any, key: Any) -> Any:
     """`x[key]`. Under `vmap`, that would ask an index without axes for its one value."""
     keys = key if isinstance(key, tuple) else (key,)
-    if isinstance(x, Tensor) and all(isinstance(own, (Tensor, int)) for own in keys):
-        return torch.ops.aten.index(x, [torch.as_tensor(own, device=x.device) for own in keys])
-    return x[key]
+    given = [own for own in keys if not (isinstance(own, slice) and own == slice(None))]
+    if not (isinstance(x, Tensor) and given and all(isinstance(g, (Tensor, int)) for g in given)):
+        return x[key]
+    indices = [None if isinstance(k, slice) else torch.as_tensor(k, device=x.device) for k in keys]
+    if not torch.compiler.is_compiling() and type(x) in (Tensor, nn.Parameter) and not x.is_meta:
+        for index, size in zip(indices, x.shape, strict=False):
+            if index is not None:
+                _check_range(index.long(), size)
+    return torch.ops.aten.index(x, indices)
+
+
+def _check_range(index: Tensor, size: int) -> None:
+    """On a GPU, torch's own check would end all further use of the device."""
+    rule = f"an axis of size {size:,} needs an index within it"
+    if not all_true((index >= -size) & (index < size), rule):
+        raise IndexError(rule)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Value"]:

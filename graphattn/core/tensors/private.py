@@ -27,6 +27,7 @@ _saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 _next_node_number = _find("_C._autograd._get_sequence_nr")
 _running_node = _find("_C._current_autograd_node")
 _running_pass = _find("_C._current_graph_task_id")
+_unguarded_vmap = _find("_functorch.vmap._flat_vmap.__wrapped__")
 
 onednn_linear = _find("ops.mkldnn._linear_pointwise")
 
@@ -58,6 +59,20 @@ def all_true(truths: torch.Tensor, rule: str) -> bool:
         torch._assert_async(truths.all(), rule)
         return True
     return bool(torch._is_all_true(truths))
+
+
+def vmap(function: Callable[..., Any], in_dims: Any = 0) -> Callable[..., Any]:
+    """`torch.vmap`. Before torch 2.5, that needlessly refuses to run inside a checkpoint."""
+    if _unguarded_vmap is None:
+        return torch.vmap(function, in_dims)
+    internals = _find("_functorch.vmap")
+    internals.lazy_load_decompositions()
+
+    def mapped(*args: Any) -> Any:
+        inputs = internals._process_batched_inputs(in_dims, args, function)
+        return _unguarded_vmap(function, *inputs, 0, "error")
+
+    return mapped
 
 
 def as_subclass(tensor: torch.Tensor, kind: type[torch.Tensor]) -> Any:
