@@ -275,6 +275,33 @@ def test_a_bias_is_read_in_place_with_any_strides(per_sample):
         assert_agrees(compute, [x] if view is views[-1] else [x, table], "numba")
 
 
+@pytest.mark.parametrize(("slow", "expected"), [(False, "torch"), (True, "numba")])
+def test_auto_leaves_large_full_attention_to_sdpa_unless_mkl_is_slow(monkeypatch, slow, expected):
+    monkeypatch.setattr("graphattn.core.backends.numba.block_paths.MKL_IS_SLOW", slow)
+    for nodes, backend in ((1024, "numba"), (1025, expected)):
+        x = torch.randn(1, 1, nodes, 8)
+        with ga.record_paths() as taken:
+            ga.attention(x, x, x, ga.Graph.full(nodes))
+        assert taken[0].backend == backend
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(("queries", "keys"), [(257, 40), (300, 700)])
+def test_threads_share_one_head_of_full_attention(threads, count, queries, keys):
+    threads(count)
+    q, k, v = (torch.randn(2, 1, n, 20, requires_grad=True) for n in (queries, keys, keys))
+    graph = ga.Graph.full((keys, queries))
+    real = [torch.rand(2, n) < torch.tensor([[0.7], [0.0]]) for n in (queries, keys)]
+    for own in (graph, graph.masked(*real), graph.masked(None, real[1])):
+
+        def compute(backend, own=own):
+            torch.manual_seed(0)
+            heard = ga.attention(q, k, v, own, backend=backend, dropout=0.2)
+            return heard + ga.weighted_sum(own, v, backend=backend) / keys
+
+        assert_agrees(compute, [q, k, v], "numba")
+
+
 def fenced(*shape, at_end):
     """A random tensor that touches a page whose reading or writing kills the process."""
     values, page = torch.randn(shape), mmap.PAGESIZE

@@ -28,7 +28,9 @@ def test_a_point_that_is_not_finite_is_padding(wrong, batch, k):
     "backend",
     ["auto", "reference", "torch", "dgl", pytest.param("compiled", marks=pytest.mark.slow)],
 )
-def test_a_layer_learns_from_such_a_cloud_as_from_its_real_points(batch, backend):
+def test_a_layer_learns_from_such_a_cloud_as_from_its_real_points(batch, backend, request):
+    if backend == "compiled":
+        request.getfixturevalue("recent_compiler")
     named = "auto" if backend == "compiled" else backend
     if named != "auto":
         skip_unless_available(named)

@@ -170,7 +170,7 @@ def test_a_checked_call_repeats_and_is_the_same_alone_and_on_the_reference():
 
 
 @pytest.mark.slow
-def test_a_compiled_check_chooses_as_the_eager_one():
+def test_a_compiled_check_chooses_as_the_eager_one(recent_compiler):
     def attend(q, k, v):
         return ga.attention(q, k, v, ga.Routed()(q, k, (30, 40)))
 

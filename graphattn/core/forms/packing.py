@@ -51,6 +51,11 @@ def of_edges(starts: Tensor, keys: Tensor) -> Packed:
     return Packed(queries, starts.diff()[None, None], starts, keys.contiguous())
 
 
+def of_all_pairs(queries: int, keys: int) -> Packed:
+    bounds = torch.tensor([0, keys], device="cpu").expand(1, 1, queries, 2)
+    return _of_bounds(bounds, _in_order(queries, MOST_QUERIES, bounds), gaps=False)
+
+
 def of_mask(rows: Tensor, keys: int, fewest: int = 16, aligned: int = 1) -> Packed:
     """The cheapest blocks that a few tries find for a `Mask`'s rows.
 

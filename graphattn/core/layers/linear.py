@@ -1,14 +1,11 @@
 """`nn.Linear` on the faster of torch's two matrix libraries.
 
-Torch multiplies float32 matrices with MKL, which runs at half speed on AMD's AVX-512 processors.
-There `quickly` sends a module's linear maps to oneDNN, which torch also ships. The modules stay
-plain, so they can be quantised, wrapped or hooked. `torch.backends.mkldnn.enabled = False` turns
-this off.
+Where MKL is slow, `quickly` sends a module's linear maps to oneDNN, which torch also ships. The
+modules stay plain, so they can be quantised, wrapped or hooked.
+`torch.backends.mkldnn.enabled = False` turns this off.
 """
 
-import platform
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,21 +14,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from graphattn.core.tensors import private
+from graphattn.core.tensors.devices import MKL_IS_SLOW
 from graphattn.core.tensors.precision import autocasting
 from graphattn.core.tensors.tracing import is_eager, is_exporting
 
 _LEAST_MULTIPLY_ADDS = 2**22  # below this, oneDNN's set-up costs more than it saves
 
 
-def _mkl_is_slow() -> bool:
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
-        return False
-    info = Path("/proc/cpuinfo")
-    vendor = info.read_text() if info.is_file() else platform.processor()
-    return "AuthenticAMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-PREFER_ONEDNN = private.onednn_linear is not None and _mkl_is_slow()
+PREFER_ONEDNN = private.onednn_linear is not None and MKL_IS_SLOW
 
 
 def quickly(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """From the name of a device to one that this machine has, and what that device lacks."""
 
+import platform
 import re
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,18 @@ ON_MPS_SINCE = {
     "compile": "2.8",
 }
 """The first torch that has each on Apple's GPUs."""
+
+
+def _mkl_is_slow() -> bool:
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    info = Path("/proc/cpuinfo")
+    vendor = info.read_text() if info.is_file() else platform.processor()
+    return "AuthenticAMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+MKL_IS_SLOW = _mkl_is_slow()
+"""Torch multiplies matrices with MKL, which runs at half speed on AMD's AVX-512 processors."""
 
 
 def pick_device(name: str, local_rank: int | None = None) -> torch.device:

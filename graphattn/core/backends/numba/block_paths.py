@@ -18,6 +18,7 @@ from graphattn.core.forms.biases import bias_matrix
 from graphattn.core.forms.blocks import Blocks
 from graphattn.core.forms.edges import Edges
 from graphattn.core.forms.masks import Mask
+from graphattn.core.tensors.devices import MKL_IS_SLOW
 from graphattn.core.tensors.softmax import log_weights
 
 _MOST_NODES_OF_FULL_ATTENTION = 1024
@@ -83,5 +84,6 @@ def refusal(call: Call) -> str | None:
 
 
 def pays_off(call: Call) -> bool:
-    """False for ordinary attention so large that torch's cache-blocked kernel wins."""
-    return not is_ordinary(call) or call.form.sensors <= _MOST_NODES_OF_FULL_ATTENTION
+    """False for ordinary attention so large that SDPA is as fast, if MKL runs at full speed."""
+    small = call.form.sensors <= _MOST_NODES_OF_FULL_ATTENTION
+    return small or MKL_IS_SLOW or not is_ordinary(call)

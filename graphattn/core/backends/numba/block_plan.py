@@ -21,6 +21,8 @@ from graphattn.core.tensors.caching import Plans, cached
 NOTES = ("softmax", "copy")
 
 _CPU = torch.device("cpu")
+_MOST_IN_ONE_TILE = 256
+"""Full attention with more queries is cut into blocks, so that threads can share a head."""
 
 
 @dataclass
@@ -168,6 +170,8 @@ def _groups(inputs: Inputs, by_edge: bool) -> list[Group]:
     if inputs.kind == "chosen":
         pairs = zip(inputs.graph[::2], inputs.graph[1::2], strict=True)
         return [Group(packing.of_table(queries, keys)) for queries, keys in pairs]
+    if not (inputs.pattern or inputs.biases or by_edge) and inputs.updates > _MOST_IN_ONE_TILE:
+        return [Group(packing.of_all_pairs(inputs.updates, inputs.sensors))]
     own = tables.groups(inputs.laid, _CPU)
     groups = [Group(packing.of_table(queries, keys), variant) for queries, keys, variant in own]
     if not by_edge:
