@@ -10,6 +10,7 @@ from graphattn.core.backends import numba
 from graphattn.core.graphs.graph import Graph
 from graphattn.core.operators.primitives import attention
 from graphattn.core.tensors.precision import autocast
+from graphattn.core.tensors.private import uncompiled_on_old_torch
 
 _FEWEST_QUERIES = 128
 """With fewer, reading the mask costs more than skipping saves."""
@@ -19,6 +20,7 @@ _UNDERFLOW = 104
 """A logit so far below another has no weight in float32."""
 
 
+@uncompiled_on_old_torch
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

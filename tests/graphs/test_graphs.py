@@ -2,9 +2,11 @@ import networkx as nx
 import pytest
 import torch
 from cases import largest_tensor, needs_dgl
+from graph_cases import GRAPHS
 
 import graphattn as ga
 from graphattn.core.forms import tables
+from graphattn.core.graphs.graph import form_of
 from graphattn.core.tensors import caching
 
 
@@ -100,3 +102,31 @@ def test_the_cache_of_tables_is_bounded():
 def test_torch_builds_no_nodes_by_nodes_matrix_for_a_pattern(op):
     layer = ga.GraphAttention(4, 1, "octagon", op, backend="torch")
     assert 2000 < largest_tensor(layer, torch.randn(1, 40, 50, 4)) < 2000 * 80
+
+
+def test_tables_keep_their_values_across_a_break_in_a_compiled_graph():
+    laid, cpu = form_of(ga.Graph.from_pattern("cross", (3, 4))).laid, torch.device("cpu")
+
+    def read(x):
+        groups, slots = tables.groups(laid, cpu), tables.slot_of_node(laid, cpu)
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x[slots] + groups[0].sensor.sum(1)
+
+    x = torch.arange(12)
+    assert torch.equal(torch.compile(read, backend="eager")(x), read(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*GRAPHS, "ranges"])
+def test_compiled_code_reads_a_graph_as_eager_code_does(name):
+    i = torch.arange(35).expand(2, -1)
+    graph = ga.Graph.from_ranges(i - 3, i) if name == "ranges" else GRAPHS[name]()[0]
+
+    def read():
+        own = graph.with_self_loops() if graph.sensors == graph.updates else graph
+        return graph.to_dense(), own.to_dense(), *graph.degrees()
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(read, backend="eager")(), read())

@@ -40,7 +40,7 @@ def alibi(s, b, h, i, j):
 
 
 def features(kv_heads=HEADS, dtype=torch.float32):
-    sizes = (HEADS, QUERIES, 16), (kv_heads, KEYS, 16), (kv_heads, KEYS, 24)
+    sizes = (HEADS, QUERIES, 16), (kv_heads, KEYS, 16), (kv_heads, KEYS, 32)
     return [torch.randn(BATCH, *size, dtype=dtype, requires_grad=True) for size in sizes]
 
 

@@ -96,8 +96,7 @@ class Form:
     @property
     def home(self) -> torch.device:
         """Where the form's own tensors are."""
-        mask = self.update_mask if self.sensor_mask is None else self.sensor_mask
-        return torch.device("cpu") if mask is None else mask.device
+        raise NotImplementedError
 
     @property
     def parts(self) -> tuple[Form, ...]:

@@ -36,7 +36,10 @@ class Blocks(Form):
     layout: ClassVar[str] = "blocks"
 
     source: str | Mask | Nearest | Routes | Tiles
-    """A string is a `pattern`. Back ends get a search or a routed graph as its `Tiles`."""
+    """A string is a `pattern`. Back ends get a search or a routed graph as its `Tiles`.
+
+    The others have a `tensor()`, whose device and first axes are the graph's.
+    """
 
     @property
     def kind(self) -> str:
@@ -44,13 +47,14 @@ class Blocks(Form):
 
     @property
     def shared(self) -> bool:
-        return isinstance(self.source, str) or self.source.tensor.ndim == 2
+        return isinstance(self.source, str) or self.source.tensor().ndim == 2
 
     @property
     def home(self) -> torch.device:
-        if isinstance(self.source, str):
-            return super().home
-        return (self.source.tensor if self.values is None else self.values).device
+        if not isinstance(self.source, str):
+            return (self.source.tensor() if self.values is None else self.values).device
+        mask = self.update_mask if self.sensor_mask is None else self.sensor_mask
+        return torch.device("cpu") if mask is None else mask.device
 
     @property
     def origin(self) -> object:
@@ -59,7 +63,7 @@ class Blocks(Form):
     def batch_tensors(self) -> dict[str, Tensor]:
         if isinstance(self.source, str) or self.shared:
             return super().batch_tensors()
-        return super().batch_tensors() | {"the graph": self.source.tensor.to(self.home)}
+        return super().batch_tensors() | {"the graph": self.source.tensor().to(self.home)}
 
     def describe(self, side: str) -> str:
         if not self.pattern:
@@ -91,7 +95,7 @@ class Blocks(Form):
             return self if whole else self.as_edges(self.home).with_self_loops()
         if isinstance(source, Nearest):
             return dataclasses.replace(self, source=source._replace(self_loops=True))
-        if isinstance(source, Mask) and not source.is_matrix:
+        if isinstance(source, Mask) and not source.is_matrix():
             return dataclasses.replace(self, source=source.with_loops())
         return looped(self)
 
@@ -112,7 +116,7 @@ class Blocks(Form):
 
     def matrices(self, device: torch.device) -> Matrices:
         source = self.source
-        if not (isinstance(source, Mask) and source.is_matrix):
+        if not (isinstance(source, Mask) and source.is_matrix()):
             self.check_dense()
         if isinstance(source, Mask):
             exists = window_of(source.rows_on(device), 0, self.sensors)
@@ -122,7 +126,7 @@ class Blocks(Form):
 
     def degrees(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         source = self.source
-        if isinstance(source, Mask) and source.is_matrix:
+        if isinstance(source, Mask) and source.is_matrix():
             return super().degrees(device, dtype)
         if isinstance(source, Mask):
             return source.degrees(self, device, dtype)

@@ -108,7 +108,7 @@ class Edges(Form):
 
     @property
     def masked(self) -> bool:
-        return self.kept is not None or super().masked
+        return not (self.kept is None and self.sensor_mask is None and self.update_mask is None)
 
     @property
     def home(self) -> torch.device:

@@ -54,7 +54,7 @@ def lists_of(form: Form, device: torch.device) -> Lists:
         form = within.on_edges(form)
     if form.shared:
         return _of_edges(form, device)
-    if isinstance(source, Mask) and not source.is_matrix and is_eager() and source.rows.numel():
+    if isinstance(source, Mask) and not source.is_matrix() and is_eager() and source.rows.numel():
         return _of_runs(form, source.rows_on(device))
     return _of_matrices(form, device)
 

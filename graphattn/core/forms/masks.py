@@ -23,11 +23,9 @@ class Mask(NamedTuple):
     """Where to keep what is derived from `rows`, if they are used again."""
     picked_among: float | Tensor = 1.0
 
-    @property
     def tensor(self) -> Tensor:
         return self.rows
 
-    @property
     def is_matrix(self) -> bool:
         return self.rows.dtype == torch.bool
 
@@ -41,7 +39,7 @@ class Mask(NamedTuple):
 
     def loops(self) -> Tensor:
         """`(…, queries, 1)`: whether each hears itself."""
-        if self.is_matrix:
+        if self.is_matrix():
             return self.rows.diagonal(0, -2, -1)[..., None]
         return (self.rows <= self._queries()).sum(-1, keepdim=True) % 2 == 1
 
@@ -73,7 +71,7 @@ class Mask(NamedTuple):
         return (self.plans or Plans()).get("edges", self._listed)
 
     def _listed(self) -> EdgeList:
-        if self.is_matrix:
+        if self.is_matrix():
             update, sensor = self.rows.nonzero(as_tuple=True)
         else:
             update, sensor = torch.repeat_interleave(row_lengths(self.rows)), keys_of(self.rows)

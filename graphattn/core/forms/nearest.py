@@ -22,7 +22,6 @@ class Nearest(NamedTuple):
     self_loops: bool = False
     """Whether a node that is not among its own picks hears itself too."""
 
-    @property
     def tensor(self) -> Tensor:
         return self.update_points[:, None]
 

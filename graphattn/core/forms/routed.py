@@ -35,7 +35,6 @@ class Routes(NamedTuple):
     rows: tuple[Tensor, Tensor] | None = None
     """In a call that has been checked, its keys and values in the order of `counts`."""
 
-    @property
     def tensor(self) -> Tensor:
         return self.members
 

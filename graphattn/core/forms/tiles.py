@@ -19,7 +19,6 @@ class Tiles(NamedTuple):
     key_bias: Tensor | None = None
     """`(batch, heads, sensors)` to add to every `dot` score of a sensor. It has no gradient."""
 
-    @property
     def tensor(self) -> Tensor:
         return self.groups[0].sensor
 
@@ -34,7 +33,7 @@ class Tiles(NamedTuple):
         """`(…, updates, sensors)`: which pairs are edges."""
         rows = []
         for update, sensor, _ in self.groups:
-            sensor = sensor.expand(*self.tensor.size()[:-2], -1, -1)
+            sensor = sensor.expand(*self.tensor().size()[:-2], -1, -1)
             nobody = sensor.new_zeros(*sensor.size()[:-1], 1 + sensors, dtype=torch.bool)
             heard = nobody.scatter(-1, sensor + 1, True)[..., 1:]
             rows.append(heard.repeat_interleave(update.size(1), dim=-2))

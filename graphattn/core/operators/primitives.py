@@ -148,6 +148,7 @@ def _stands_alone(graph: Graph, backend: str, scale: float | None) -> bool:
     return usual and not torch.compiler.is_compiling() and scope.asks_nothing(graph._scope)
 
 
+@uncompiled_on_old_torch
 def attention_with_lse(
     q: Tensor, k: Tensor, v: Tensor, graph: Graph, scale: float | None, score_mod: ScoreMod | None
 ) -> tuple[Tensor, Tensor]:

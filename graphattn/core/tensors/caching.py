@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from graphattn.core.tensors.private import constant
+from graphattn.core.tensors.private import constant, uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import aside, is_eager, is_exporting
 
 P = ParamSpec("P")
@@ -57,13 +57,18 @@ def planned(function: Callable[P, Plan]) -> Callable[P, Plan]:
     kept = cached(lambda *args: aside(build, *args))
 
     @constant
-    def plan(*args: Any) -> Plan:
+    def plan(*args: Any) -> tuple[Plan]:
         # Fake tensors must not outlive their trace. An export takes real ones, as constants.
         if type(torch.empty(0)) is not torch.Tensor and not is_exporting():
-            return build(*args)
-        return outlive_capture(kept(*args))
+            return (build(*args),)
+        return (outlive_capture(kept(*args)),)
 
-    return cast(Callable[P, Plan], plan)
+    @uncompiled_on_old_torch
+    def unpacked(*args: Any) -> Plan:
+        """After a break in its graph, `torch.compile` takes a bare tensor for another constant."""
+        return plan(*args)[0]
+
+    return cast(Callable[P, Plan], unpacked)
 
 
 def outlive_capture(plan: Plan) -> Plan:

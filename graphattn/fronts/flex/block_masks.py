@@ -136,7 +136,7 @@ def _edges_in_blocks(form: Blocks, sizes: tuple[int, int]) -> Tensor:
     mask = form.source
     assert isinstance(mask, Mask)
     (tall, wide), rows = sizes, mask.rows[(None,) * (4 - mask.rows.ndim)]
-    if mask.is_matrix:
+    if mask.is_matrix():
         by_query = F.pad(rows, (0, -form.sensors % wide)).unflatten(3, (-1, wide)).sum(4)
     else:
         borders = torch.arange(0, form.sensors + wide, wide, device=rows.device)
