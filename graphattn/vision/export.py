@@ -85,10 +85,10 @@ def _destination(run: Path, output: str | Path | None) -> Path:
 
 def _fix_budgets(classifier: ImageClassifier, examples: Sequence[str | Path]) -> None:
     """Give each layer that checks itself the largest budget that it picks on the examples."""
-    view = classifier.preprocessing
+    view, builders = classifier.preprocessing, _builders(classifier.model)
     batches = [view.read(path) for path in examples] or _probes(view).values()
-    with torch.no_grad(), recorded_budgets(_builders(classifier.model)) as chosen:
-        for images in batches:
+    with torch.no_grad(), recorded_budgets(builders) as chosen:
+        for images in batches if any(isinstance(own, Routed) for own in builders) else ():
             classifier.model(images)
     for builder, budgets in chosen.items():
         builder.exact, builder.tolerance = int(budgets.max()), None

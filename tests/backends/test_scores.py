@@ -290,6 +290,54 @@ def test_a_score_and_ranges_compile_as_one_graph():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCORES | UNCOMPILABLE)
+def test_a_score_in_plain_torch_compiles_as_one_graph(name, recent_compiler):
+    """That is how a GPU runs it."""
+    qkv, score_mod = features(), (SCORES | UNCOMPILABLE)[name]
+
+    def attend(backend):
+        return ga.attention(*qkv, WINDOW, backend=backend, score_mod=score_mod, sinks=slopes)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert_agrees(
+        lambda own: (compiled if own == "torch" else attend)(own), qkv + CAPTURED, "torch"
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(
+    "name", ["octagon", "weighted edges", "within", "knn", "routed", "by head"]
+)
+def test_a_score_compiles_on_every_kind_of_graph(name, backend):
+    with torch.no_grad():
+        graph, _ = GRAPHS[name]()
+    qkv = features(graph.updates, graph.sensors)
+
+    def attend(own):
+        return ga.attention(*qkv, graph, backend=own, score_mod=SCORES["alibi"])
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager")
+    assert_agrees(
+        lambda own: (compiled if own == backend else attend)(own), [*qkv, slopes], backend
+    )
+
+
+def test_a_long_mask_needs_no_matrix_in_compiled_plain_torch():
+    i = torch.arange(40_000)
+    q, v = torch.zeros(1, 1, len(i), 1), i.float().view(1, 1, -1, 1)
+
+    def attend():
+        graph = ga.Graph.from_ranges(i - 2, i + 1)
+        return ga.attention(q, q, v, graph, None, "torch", score_mod=lambda s, b, h, i, j: s - 1)
+
+    out = torch.compile(attend, backend="eager")()
+    torch.testing.assert_close(out.flatten()[2:], i[2:] - 1.0)
+
+
 class Rounding(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -20,7 +20,6 @@ from graphattn.core.tensors.precision import no_autocast
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.errors import InputError
 
-_MOST_KEYS_OF_ONE_BLOCK = 1024
 _SPARSE = 16
 """On a GPU, a mask with an edge for each so many pairs, or fewer, runs as an edge list."""
 _KEY = 4
@@ -44,9 +43,6 @@ def lowered(call: Call, backend: str) -> Call:
         return call._replace(form=_picked(call, form, backend))
     if call.is_custom and isinstance(form, Ranked):
         return call._replace(form=Blocks(**form.sides(), source=Mask(form.matrices(device).exists)))
-    if call.is_custom and _is_long_and_full(call):
-        rows = torch.tensor([0, form.sensors], device=device).expand(form.updates, 2)
-        return call._replace(form=Blocks(**form.sides(), source=Mask(rows)))
     return call
 
 
@@ -74,13 +70,6 @@ def _suits_edges(call: Call, mask: Mask, backend: str) -> bool:
     return is_eager() and mask.plans.get(
         "sparse", lambda: _SPARSE * int(row_lengths(mask.rows).sum()) <= pairs
     )
-
-
-def _is_long_and_full(call: Call) -> bool:
-    """As a mask, it then takes memory for a few rows at a time."""
-    assert isinstance(call.score, Dot)
-    plain = call.score.tables is None and call.score.on_edges is None
-    return plain and call.form.pattern == "" and call.form.sensors > _MOST_KEYS_OF_ONE_BLOCK
 
 
 def _with_a_mean_for_each_key(call: Call, routes: Routes) -> Call:

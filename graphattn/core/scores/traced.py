@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from graphattn.core.tensors.private import vmap
+from graphattn.core.tensors.private import constant, vmap
 from graphattn.core.tensors.tracing import is_eager
 from graphattn.errors import InputError
 
@@ -72,9 +72,14 @@ class Traced(NamedTuple):
         return any(argument in step.operands for step in steps_of(self.text))
 
 
-@functools.lru_cache(256)
+@constant
 def steps_of(text: str) -> tuple[Step, ...]:
     """The last one is the result."""
+    return _parsed(text)
+
+
+@functools.lru_cache(256)
+def _parsed(text: str) -> tuple[Step, ...]:
     return tuple(Step(*step) for step in ast.literal_eval(text))
 
 

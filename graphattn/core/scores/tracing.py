@@ -138,7 +138,11 @@ def _check_range(index: Tensor, size: int) -> None:
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Value"]:
-    function = getattr(operator, f"__{name}__")
+    builtin = getattr(operator, f"__{name}__")
+
+    def function(*operands: Any) -> Any:
+        """`torch.compile` cannot carry the builtin itself across a break in its graph."""
+        return builtin(*operands)
 
     def method(self: "Value", *others: Any) -> "Value":
         return self.tape.call(name, function, (*others, self) if reflected else (self, *others), {})

@@ -6,20 +6,36 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from graphattn.core.backends.call import Call, Changes, unchanged
+from graphattn.core.backends.call import Call, Changes, Dot, unchanged
 from graphattn.core.backends.modifying import renumbered
 from graphattn.core.backends.torch import dense
 from graphattn.core.forms.masks import Mask, window_of
-from graphattn.core.tensors.tracing import is_eager
+from graphattn.core.tensors.tracing import is_eager, is_exporting
 
 PAIRS_ON_CPU, PAIRS_ELSEWHERE = 2**22, 2**26
 """Over all samples and heads, in one step. A step has at least `_FEWEST_QUERIES`."""
+MOST_COMPILED_PAIRS = 2**28
+"""A trace cannot tell which keys to skip, and holds all pairs. Above this, its graph breaks."""
 _FEWEST_QUERIES = 64
+_LONG = 1024
+
+
+def takes(call: Call) -> bool:
+    """Whether it is on a mask, or has a user's score on long rows of full attention."""
+    form, score = call.form, call.score
+    if call.is_custom and form.pattern == "" and isinstance(score, Dot):
+        return score.tables is None and score.on_edges is None and form.sensors > _LONG
+    return isinstance(form.source, Mask)
 
 
 def run(call: Call) -> Tensor:
     form, mask = call.form, call.form.source
-    assert isinstance(mask, Mask)
+    pairs = call.v.shape[0] * call.heads * form.updates * form.sensors
+    if torch.compiler.is_compiling() and not is_exporting() and pairs > MOST_COMPILED_PAIRS:
+        out: Tensor = torch.compiler.disable(run)(call)
+        return out
+    if not isinstance(mask, Mask):
+        mask = Mask(torch.tensor([0, form.sensors], device=call.v.device).expand(form.updates, 2))
     most = PAIRS_ON_CPU if call.v.is_cpu else PAIRS_ELSEWHERE
     if not is_eager(call.v) or call.v.is_meta:
         return dense.run(call)
