@@ -115,6 +115,39 @@ def test_every_primitive_agrees_with_reference_on_a_random_mask(backend, seed, m
     assert_agrees(compute, [q, k, v], backend)
 
 
+@pytest.mark.parametrize("scattered_rows", [False, True])
+def test_a_mask_for_each_head_follows_the_features_to_their_device(scattered_rows):
+    step = 2 if scattered_rows else 60
+    graph = ga.Graph.from_mask(lambda b, h, i, j: (j + h) // step % 2 == 0, 120, heads=HEADS)
+    x = torch.zeros(BATCH, HEADS, 120, 8, device="meta")
+    for out in (ga.attention(x, x, x, graph), ga.max_pool(graph, x)):
+        assert (out.shape, out.device) == (x.shape, x.device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("way", ["export", "one graph", "too large for one"])
+def test_from_mask_can_be_traced(way, by_head, monkeypatch, recent_compiler):
+    class Documents(torch.nn.Module):
+        def forward(self, x, document):
+            def mask_mod(b, h, i, j):
+                return (document[i] == document[j]) & (j <= i + (h if by_head else 0))
+
+            graph = ga.Graph.from_mask(mask_mod, 50, heads=HEADS)
+            return ga.attention(x, x, x, graph, score_mod=lambda s, b, h, i, j: s + document[j])
+
+    x, token = torch.randn(BATCH, HEADS, 50, 8), torch.arange(50)
+    torch.compiler.reset()
+    if way == "export":
+        traced = torch.export.export(Documents(), (x, token // 7)).module()
+    else:
+        whole = way == "one graph"
+        monkeypatch.setattr("graphattn.core.graphs.masks.MOST_TRACED_PAIRS", 2**26 * whole)
+        traced = torch.compile(Documents(), fullgraph=whole, backend="aot_eager", dynamic=True)
+    for document in (token // 7, token // 20):
+        torch.testing.assert_close(traced(x, document), Documents()(x, document))
+
+
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_threads_share_one_head_of_uneven_rows(threads):
     i = torch.arange(900)

@@ -54,8 +54,9 @@ def lists_of(form: Form, device: torch.device) -> Lists:
         form = within.on_edges(form)
     if form.shared:
         return _of_edges(form, device)
-    if isinstance(source, Mask) and not source.is_matrix() and is_eager() and source.rows.numel():
-        return _of_runs(form, source.rows_on(device))
+    if isinstance(source, Mask) and not source.is_matrix():
+        bounds = source.rows_on(device)
+        return _of_runs(form, bounds) if _is_readable(bounds) else _of_matrices(form, device)
     return _of_matrices(form, device)
 
 
@@ -128,6 +129,10 @@ def _table(form: Form, device: torch.device) -> Tensor:
     return torch.where(form.update_mask[:, None, :, None], table, -1)
 
 
+def _is_readable(x: Tensor) -> bool:
+    return is_eager(x) and not x.is_meta and x.numel() > 0
+
+
 def _of_tiles(form: Form, tiles: Tiles) -> Lists:
     sensors, owners, list_of_slot, lists, longest = [], [], [], 0, 1
     for update, sensor, _ in tiles.groups:
@@ -172,7 +177,7 @@ def _of_runs(form: Form, rows: Tensor) -> Lists:
 def _of_matrices(form: Form, device: torch.device) -> Lists:
     exists = form.matrices(device).exists
     heard = torch.where(exists, torch.arange(form.sensors, device=device), -1)
-    if is_eager(exists) and exists.numel():
+    if _is_readable(exists):
         heard = heard.topk(int(exists.sum(-1).max().clamp(min=1)), sorted=False).values
     owner = torch.arange(form.updates, device=device)[:, None].expand(-1, heard.shape[3])
     return Lists(heard.flatten(2), owner.flatten(), form.updates, heard.shape[3])

@@ -16,11 +16,14 @@ from graphattn.core.scores import intervals
 from graphattn.core.scores.traced import Traced, naming_faults, on_grid
 from graphattn.core.scores.tracing import trace_mask
 from graphattn.core.tensors.caching import Plans
-from graphattn.core.tensors.private import all_true
-from graphattn.core.tensors.tracing import is_eager
+from graphattn.core.tensors.private import all_true, uncompiled_on_old_torch
+from graphattn.core.tensors.tracing import is_eager, is_exporting
 from graphattn.errors import InputError, check_count
 
 Shape = tuple[int, int, int, int]
+
+MOST_TRACED_PAIRS = 2**26
+"""Up to here `torch.compile` makes a mask as a matrix. Above, its graph breaks to find the runs."""
 
 _BLOCK = 256
 """So many queries are evaluated together."""
@@ -28,6 +31,7 @@ _MOST_PAIRS_AN_EDGE = 5
 """A shared mask whose blocks would hold more runs faster as an edge list."""
 
 
+@uncompiled_on_old_torch
 def function_form(
     mask_mod: Any, sensors: int, updates: int, batch: int | None, heads: int | None
 ) -> Form:
@@ -41,7 +45,25 @@ def function_form(
         count = 1 if count is None else check_count(name, count)
         planes.append(count if traced.reads(argument) else 1)
     shape = planes[0], planes[1], updates, sensors
-    return _fastest(of_function(traced, shape))
+    if not torch.compiler.is_compiling():
+        return _searched(traced, shape)
+    if math.prod(shape) > MOST_TRACED_PAIRS and not is_exporting():
+        form: Form = torch.compiler.disable(_searched)(traced, shape)
+        return form
+    rows = _evaluated(traced, *_axes(traced, shape)).expand(shape)
+    return matrix_form(rows[0, 0] if shape[:2] == (1, 1) else rows)
+
+
+def _searched(mask_mod: Traced, shape: Shape) -> Form:
+    return _fastest(of_function(mask_mod, shape))
+
+
+def _evaluated(mask_mod: Traced, *axes: Tensor) -> Tensor:
+    with naming_faults("mask_mod"):
+        kept: Tensor = on_grid(mask_mod.__call__, *axes)
+    if kept.dtype != torch.bool:
+        raise InputError(f"mask_mod must return booleans, got {kept.dtype}")
+    return kept
 
 
 def of_function(mask_mod: Traced, shape: Shape) -> Blocks:
@@ -76,10 +98,7 @@ def of_blocks(
             borders, block = F.pad(listed, (0, 1), value=len(keys)), listed // wide
             step = max(runs.PAIRS_AT_ONCE // (len(samples) * len(heads) * len(listed)), 1)
             for some in own.split(step):
-                with naming_faults("mask_mod"):
-                    kept = on_grid(mask_mod.__call__, samples, heads, some, listed)
-                if kept.dtype != torch.bool:
-                    raise InputError(f"mask_mod must return booleans, got {kept.dtype}")
+                kept = _evaluated(mask_mod, samples, heads, some, listed)
                 yield kept & partial[:, :, row, None, block] | full[:, :, row, None, block], borders
 
     return _of_pieces(pieces, len(keys))

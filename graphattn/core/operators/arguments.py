@@ -36,6 +36,16 @@ def check_nodes(form: Form, side: str, name: str, tensor: Tensor, ndim: int = 4)
         )
 
 
+def check_fits(form: Form, v: Tensor, heads: int) -> None:
+    """The graph's tensors suit these values, and a result with so many heads."""
+    check_groups("v", v, "the result", heads)
+    tensors, follows = form.batch_tensors(), form.kind == "mask" and form.values is None
+    for name, tensor in tensors.items():
+        if not (follows and name == "the graph"):  # a mask goes to the features' device
+            check_device(name, tensor, "v", v)
+    check_planes(tensors, v, heads)
+
+
 def dot_score(
     form: Form, q: Tensor, k: Tensor, scale: float | None, bias: Bias | None = None
 ) -> Dot:

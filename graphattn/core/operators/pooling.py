@@ -8,8 +8,7 @@ from graphattn.core.backends.maxima import winners
 from graphattn.core.forms.base import Form
 from graphattn.core.forms.lists import lists_of
 from graphattn.core.graphs.graph import Graph, form_of, scope_of
-from graphattn.core.operators.arguments import check_nodes
-from graphattn.core.tensors.checks import check_device, check_groups, check_planes
+from graphattn.core.operators.arguments import check_fits, check_nodes
 from graphattn.core.tensors.heads import with_heads
 from graphattn.core.tensors.padding import zeroed
 from graphattn.core.tensors.private import uncompiled_on_old_torch
@@ -36,10 +35,7 @@ def max_pool(graph: Graph, v: Tensor) -> Tensor:
     form = asked.applied_to(form_of(graph))
     check_nodes(form, "sensor", "v", v)
     (heads,) = pinned([len(form.parts) or max(form.planes()[1], v.shape[1])])
-    check_groups("v", v, "the result", heads)
-    for name, tensor in form.batch_tensors().items():
-        check_device(name, tensor, "v", v)
-    check_planes(form.batch_tensors(), v, heads)
+    check_fits(form, v, heads)
     v = with_heads(v, heads)
     if not form.parts:
         return _pooled(form, v, asked.backend)

@@ -22,6 +22,7 @@ from graphattn.core.operators.arguments import (
     Features,
     ScoreMod,
     additive_score,
+    check_fits,
     check_nodes,
     check_shared,
     checked_features,
@@ -29,7 +30,7 @@ from graphattn.core.operators.arguments import (
     dot_score,
     edge_values,
 )
-from graphattn.core.tensors.checks import check_alike, check_device, check_groups, check_planes
+from graphattn.core.tensors.checks import check_alike, check_planes
 from graphattn.core.tensors.precision import autocast, wide, widened
 from graphattn.core.tensors.private import uncompiled_on_old_torch
 from graphattn.core.tensors.tracing import pinned
@@ -383,14 +384,9 @@ def _heads(form: Form, score: Score, v: Tensor) -> int:
 
 def _checked(form: Form, primitive: str, score: Score, v: Tensor, heads: int) -> Call:
     heads = pinned([heads])[0]
-    check_groups("v", v, "the result", heads)
-    tensors = form.batch_tensors()
-    for name, tensor in tensors.items():
-        if not (form.kind == "mask" and tensor.dtype == torch.int64):  # ranges follow the features
-            check_device(name, tensor, "v", v)
+    check_fits(form, v, heads)
     if score.on_edges is not None:
-        tensors["the tensor of values on edges"] = score.on_edges
-    check_planes(tensors, v, heads)
+        check_planes({"the tensor of values on edges": score.on_edges}, v, heads)
     if form.parts and len(form.parts) != heads:
         raise InputError(f"there is a graph for each of {len(form.parts)} heads, got {heads} heads")
     return Call(form, primitive, score, v, heads)

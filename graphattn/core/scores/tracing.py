@@ -93,7 +93,8 @@ class _Tape:
         """Floats take the score's precision, so that all back ends round alike."""
         if x.is_floating_point() and self.dtypes[0].is_floating_point:
             x = x.to(self.dtypes[0])
-        self.device, note = self.device or x.device, (str(x.dtype), x.ndim, x.numel() == 1)
+        single = True if x.numel() == 1 else False  # noqa: SIM210 (the comparison may be symbolic)
+        self.device, note = self.device or x.device, (str(x.dtype), x.ndim, single)
         return self.step("tensor", (), _added(self.tensors, x.to(self.device)), note)
 
     def _constant(self, x: Any) -> "Value":

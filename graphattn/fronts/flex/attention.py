@@ -8,15 +8,12 @@ from torch.nn.attention import flex_attention as torchs
 from torch.nn.attention.flex_attention import BlockMask
 
 from graphattn.core.graphs.graph import Graph
-from graphattn.core.graphs.masks import Shape
+from graphattn.core.graphs.masks import MOST_TRACED_PAIRS, Shape
 from graphattn.core.operators.arguments import ScoreMod
 from graphattn.core.operators.primitives import attention, attention_with_lse
 from graphattn.core.tensors.checks import check_features
 from graphattn.errors import InputError
 from graphattn.fronts.flex.block_masks import blocks_of, graph_of
-
-_MOST_TRACED_PAIRS = 2**26
-"""Up to here `torch.compile` makes the mask as a matrix. Above, its graph breaks to make ours."""
 
 
 def flex_attention(
@@ -96,7 +93,7 @@ def _graph(block_mask: BlockMask | None, shape: Shape, with_lse: bool) -> Graph:
         )
     if not torch.compiler.is_compiling():
         return graph_of(block_mask, shape)
-    if batch * heads * queries * keys > _MOST_TRACED_PAIRS:
+    if batch * heads * queries * keys > MOST_TRACED_PAIRS:
         graph: Graph = torch.compiler.disable(graph_of)(block_mask, shape)
         return graph
     kept = torchs.create_mask(block_mask.mask_mod, batch, heads, queries, keys, "cpu")
