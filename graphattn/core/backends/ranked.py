@@ -10,7 +10,6 @@ from graphattn.core.backends.call import Call, Dot
 from graphattn.core.backends.fused import DTYPES
 from graphattn.core.backends.inputs import CallInputs
 from graphattn.core.forms.ranked import Ranked
-from graphattn.core.forms.within import candidates
 
 
 @dataclass
@@ -75,4 +74,4 @@ def candidate_scores(call: Call) -> Call:
     assert isinstance(form, Ranked)
     q, k = (x.float().expand(form.planes()[0], -1, -1, -1) for x in features(call))
     score = Dot(q, k, q.shape[3] ** -0.5)
-    return Call(candidates(form), "scores", score, k, q.shape[1], forced=call.forced)
+    return Call(form.among(), "scores", score, k, q.shape[1], forced=call.forced)
