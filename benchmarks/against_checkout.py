@@ -24,6 +24,7 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     *((name, {}) for name in ("dilated_neighbourhood", "cross", "hexagon", "disc", "causal")),
     *((name, {}) for name in ("video", "topk", "topk-layer", "gha_s_7_3")),
     *(("power-law", {"op": op}) for op in ("dot", "gat", "gcn")),
+    *(("power-law", {"op": op, "heads": 3, "head_dim": 32}) for op in ("dot", "gat")),
     *(("topk", {"within": "octagon", "op": op}) for op in ("gat", "gcn")),
     ("knn", {}),
     ("pat_s", {"batch": 2}),

@@ -75,11 +75,12 @@ def calls(graph, edges, batch, heads, own_heads, dim, layout):
     }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_any_thread_count_is_right_and_repeats(threads, seed):
     threads(1 + seed % 3)
     graph, edges = skewed(density=(0.05, 0.5)[seed % 2], weighted=seed % 3 == 0)
-    batch, (heads, own_heads) = 1 + seed // 7, ((1, 1), (6, 6), (4, 2), (4, 4), (8, 1))[seed % 5]
+    groupings = (1, 1), (6, 6), (4, 2), (4, 4), (8, 1), (3, 3), (6, 2)
+    batch, (heads, own_heads) = 1 + seed // 9, groupings[seed % 7]
     if seed % 4 == 1:
         graph = graph.masked(torch.rand(batch, UPDATES) < 0.8, torch.rand(batch, SENSORS) < 0.8)
     dim = (16, 5, 24, 120)[seed % 4] if heads < 6 else 8

@@ -13,6 +13,7 @@ from graphattn.core.backends.numba.gathered import (
     add_dots,
     add_leaky_dots,
     add_leaky_dots_backward,
+    lanes_of,
     mix,
     spread,
 )
@@ -46,7 +47,7 @@ class Room(NamedTuple):
 
 @inlined
 def on_edges(numbers: Floats, heard: Heard) -> Rows:
-    return rows_from(numbers, heard.sensors.heads, 1, 1)
+    return rows_from(numbers, lanes_of(heard.sensors.heads), 1, 1)
 
 
 @inlined
@@ -100,7 +101,8 @@ def add_leaky_products(
         return
     for first in range(0, heard.sensors.length, CHUNK):
         some = _chunk(keys, heard, first, room)
-        add_leaky_dots(advance(numbers, first * some.heads), slope, vector, q, room.wide, some)
+        own = advance(numbers, first * lanes_of(some.heads))
+        add_leaky_dots(own, slope, vector, q, room.wide, some)
 
 
 @inlined

@@ -16,6 +16,7 @@ from graphattn.core.backends.numba.gathered import (
     gather,
     head_peaks,
     head_totals,
+    lanes_of,
     scatter,
 )
 from graphattn.core.backends.numba.job import FloatsAt, Scratch, ints_of, skip
@@ -85,7 +86,7 @@ class Heard(NamedTuple):
     edges: Listed
     first: int
     numbers: int
-    """Edges × heads."""
+    """Edges × `lanes_for` the heads."""
 
 
 @step
@@ -134,8 +135,8 @@ def listen(room: Lists, starts: Ints, sensors: Ints, node: int, sieve: Sieve) ->
             exists = _passes(sieve.real_sensors, sensor) & _passes(sieve.kept, first + edge)
             live += exists & (sensor != unheard)
         length, heard, edges = live, room.sensors, room.edges
-    heads = room.heads
-    return Heard(Listed(heard, length, heads), Listed(edges, length, heads), first, length * heads)
+    heads, numbers = room.heads, length * lanes_of(room.heads)
+    return Heard(Listed(heard, length, heads), Listed(edges, length, heads), first, numbers)
 
 
 @step
@@ -225,13 +226,13 @@ def normalise_backward(d_alpha: Floats, alpha: Floats, count: int, heads: int) -
 @inlined
 def draw(gains: Floats, own: Rows, keys: Rows, threshold: int, gain: float, heard: Heard) -> None:
     """Dropout's factor for each edge and head. Keys are integers, as the bits of floats."""
-    heads, previous, repeat = heard.sensors.heads, -1, 0
+    lanes, previous, repeat = lanes_of(heard.sensors.heads), -1, 0
     for i in range(heard.sensors.length):
         sensor = heard.sensors.nodes[i]
         repeat, previous = repeat + 1 if sensor == previous else 0, sensor
         key = np.float32(keys.start[sensor]).view(np.int32) + repeat * REPEAT_KEY
-        for head in range(heads):
-            gains[i * heads + head] = np.int32(key).view(np.float32)
+        for lane in range(lanes):
+            gains[i * lanes + lane] = np.int32(key).view(np.float32)
     if heard.numbers:
         own_keys = gather(rows_from(own.start, 0, own.head, 1), heard.edges, 0)
         for i in range(0, heard.numbers, WIDTH):

@@ -17,7 +17,7 @@ from graphattn.core.backends.numba import edge_kernels as kernels
 from graphattn.core.backends.numba.edge_features import CHUNK
 from graphattn.core.backends.numba.edge_kernels import DOT, LEAKY, TERMS, Job
 from graphattn.core.backends.numba.edge_steps import Features
-from graphattn.core.backends.numba.gathered import GROUPS
+from graphattn.core.backends.numba.gathered import GROUPS, lanes_for
 from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
 from graphattn.core.backends.numba.launch import Kernel, launch, task_count
 from graphattn.core.backends.numba.operands import narrowed, summed
@@ -124,7 +124,7 @@ def room(
     """Scratch memory for the edges of any one node, with lists of at `least` that length."""
     longest = edges if edges < _FEW_EDGES else int(starts.diff().max())
     longest = whole_vectors(max(longest, least)) + WIDTH
-    numbers = kernels.NUMBER_ROWS, longest * heads
+    numbers = kernels.NUMBER_ROWS, longest * lanes_for(heads)
     return allocate(tasks, lists=(3 * longest, 0), numbers=numbers, **others)
 
 
@@ -140,11 +140,12 @@ class _Walk:
         threads = task_count(work // _FLOATS_OF_A_TASK)
 
         shares = [x.heads // t.shape[1] for t in tensors.values() if 1 < t.shape[1] < x.heads]
-        self.group = math.gcd(GROUPS[-1] if x.exists is None else 1, x.heads, *shares)
+        alike = math.gcd(x.heads, *shares) if x.exists is None else 1
+        self.group = max(group for group in GROUPS if alike % group == 0)
         self.cached = self.sensors * self.width * (1 + backward) <= _CACHED_FLOATS
         packs = x.score in (DOT, LEAKY) and not shares and self.edges >= _DENSE * self.sensors
         if backward and (packs or not self.cached):  # tasks take other heads, and need no parts
-            while self.group > 1 and x.batch * x.heads // self.group < threads:
+            while self.group % 2 == 0 and x.batch * x.heads // self.group < threads:
                 self.group //= 2
         self.packs = backward and packs and self.group < x.heads
         for name in ("k", "v") if self.packs else ():

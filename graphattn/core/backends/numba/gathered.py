@@ -1,7 +1,7 @@
 """Arithmetic on the rows of a tensor that a list of nodes names, with no copy of those rows.
 
 Each routine takes up to four heads at once, so that an edge is walked once for all of them. Numbers
-on the list have the heads side by side: that of place `i` and head `h` is at `i·heads + h`.
+on the list have the heads side by side: that of place `i` and head `h` is at `i·lanes + h`.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,8 +31,8 @@ from graphattn.core.backends.numba.simd import (
     step,
 )
 
-GROUPS = (1, 2, 4)
-"""How many heads can go together. Each has its own code, and divides every vector width."""
+GROUPS = (1, 2, 3, 4)
+"""How many heads can go together. Each has its own code."""
 _HELD = 8
 """So many vectors stay in registers during a walk."""
 
@@ -51,6 +51,13 @@ class Listed(NamedTuple):
     length: int
     heads: int
 
+
+def lanes_for(heads: int) -> int:
+    """How many numbers a place has. That must divide every vector width, so 3 get a spare."""
+    return heads + (heads == 3)
+
+
+lanes_of = step(lanes_for)
 
 _ROWS, _LISTED, _FLOAT = numba_type(Rows), numba_type(Listed), types.float32
 
@@ -150,26 +157,28 @@ def spread(b: Any, *args: Any) -> None:
                 emit_store(b, row, column, emit_fma(b, factor, own, emit_load(b, row, column)))
 
 
-def _lanes(b: Any, listed: Any, first: Any, heads: int) -> list[tuple[Any, int]]:
-    """The node and the head of each lane of the numbers from `first` on. The last node repeats."""
-    place, last = b.udiv(first, first.type(heads)), b.sub(listed.length, first.type(1))
-    places = [b.add(place, place.type(i)) for i in range(WIDTH // heads)]
+def _lanes(b: Any, listed: Any, first: Any, heads: int) -> list[tuple[int, Any, int]]:
+    """Each lane of the numbers from `first` on, with its node and head. The last node repeats."""
+    lanes = lanes_for(heads)
+    place, last = b.udiv(first, first.type(lanes)), b.sub(listed.length, first.type(1))
+    places = [b.add(place, place.type(i)) for i in range(WIDTH // lanes)]
     nodes = [_node(b, listed, b.select(b.icmp_signed("<", i, last), i, last)) for i in places]
-    return [(node, head) for node in nodes for head in range(heads)]
+    return [(i * lanes + head, node, head) for i, node in enumerate(nodes) for head in range(heads)]
 
 
 def _add_sums(
     b: Any, numbers: Any, x: Any, rows: Any, listed: Any, scale: Any, term: Callable[..., Any]
 ) -> None:
     """Add to each number `scale·Σ left·right`, where `term` gives the factors for a vector."""
-    count, width = b.mul(listed.length, listed.heads), listed.length.type(WIDTH)
+    width = listed.length.type(WIDTH)
     for heads in _each_group(b, listed):
+        count = b.mul(listed.length, width.type(lanes_for(heads)))
         with cgutils.for_range_slice(b, width.type(0), count, width) as (first, _):
             lanes, sums = _lanes(b, listed, first, heads), emit_zeroed_sums(b, WIDTH)
             with _each_vector(b, rows.dim) as column:
                 own = _loaded(b, x, [(head, column) for head in range(heads)])
-                for (node, head), slot in zip(lanes, sums, strict=True):
-                    heard = emit_load(b, _head(b, rows, head, node), column)
+                for lane, node, head in lanes:
+                    slot, heard = sums[lane], emit_load(b, _head(b, rows, head, node), column)
                     b.store(emit_fma(b, *term(own[head], heard, head, column), b.load(slot)), slot)
             _add(b, numbers, first, b.fmul(scale, emit_totals(b, [b.load(s) for s in sums])))
 
@@ -243,7 +252,7 @@ def gather(b: Any, table: Any, nodes: Any, first: Any) -> Any:
     (result,) = emit_zeroed_sums(b, 1)
     for heads, span in _each_span(b, listed, rows):
         vector = LANES(None)
-        for lane, (node, head) in list(enumerate(_lanes(b, listed, first, heads)))[::span]:
+        for lane, node, head in _lanes(b, listed, first, heads)[::span]:
             numbers = b.load(_spanning(b, _head(b, rows, head, node), span), align=4)
             for i in range(span):
                 vector = b.insert_element(vector, b.extract_element(numbers, INT(i)), INT(lane + i))
@@ -257,7 +266,7 @@ def scatter(b: Any, table: Any, numbers: Any, nodes: Any) -> None:
     (rows,), (listed,) = _fields(b, Rows, table), _fields(b, Listed, nodes)
     for heads, span in _each_span(b, listed, rows):
         with _each_place(b, listed) as (place, node):
-            own = b.gep(numbers, [b.mul(place, place.type(heads))])
+            own = b.gep(numbers, [b.mul(place, place.type(lanes_for(heads)))])
             for head in range(0, heads, span):
                 source = _spanning(b, b.gep(own, [INT(head)]), span)
                 target = _spanning(b, _head(b, rows, head, node), span)
