@@ -36,6 +36,8 @@ _MOST_PARTS = 8
 """Each part costs the backward pass one more gradient of the sensors."""
 _DENSE = 16
 """From so many edges a sensor, it pays to copy each task's heads next to each other."""
+_LONG_ROWS = 8 * WIDTH
+"""The floats of a sensor's keys and values, in the heads of one task."""
 _FEW_EDGES = 2**14
 
 
@@ -144,9 +146,8 @@ class _Walk:
         self.group = max(group for group in GROUPS if alike % group == 0)
         self.cached = self.sensors * self.width * (1 + backward) <= _CACHED_FLOATS
         packs = x.score in (DOT, LEAKY) and not shares and self.edges >= _DENSE * self.sensors
-        if backward and (packs or not self.cached):  # tasks take other heads, and need no parts
-            while self.group % 2 == 0 and x.batch * x.heads // self.group < threads:
-                self.group //= 2
+        while backward and (packs or not self.cached) and self._halves(threads, packs):
+            self.group //= 2
         self.packs = backward and packs and self.group < x.heads
         for name in ("k", "v") if self.packs else ():
             if name in tensors and tensors[name].shape[1] == x.heads:
@@ -155,6 +156,12 @@ class _Walk:
         runs = x.batch * x.heads // self.group
         self.parts = _parts(runs, threads) if backward else threads // math.gcd(runs, threads)
         self.tasks = min(threads, runs * self.parts)
+
+    def _halves(self, threads: int, packs: bool) -> bool:
+        """Tasks that take other heads need no parts, but two parts are faster than short rows."""
+        runs, half = self.x.batch * self.x.heads // self.group, self.group // 2
+        long = packs and half * self.width // self.x.heads >= _LONG_ROWS
+        return self.group % 2 == 0 and runs * (1 if long else 2) < threads
 
     def new_on_edges(self) -> Tensor:
         return new_floats(self.x.batch, self.x.heads, self.edges).zero_()
