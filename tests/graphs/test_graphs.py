@@ -119,7 +119,7 @@ def test_tables_keep_their_values_across_a_break_in_a_compiled_graph():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*GRAPHS, "ranges"])
-def test_compiled_code_reads_a_graph_as_eager_code_does(name):
+def test_compiled_code_reads_a_graph_as_eager_code_does(name, recent_compiler):
     i = torch.arange(35).expand(2, -1)
     graph = ga.Graph.from_ranges(i - 3, i) if name == "ranges" else GRAPHS[name]()[0]
 

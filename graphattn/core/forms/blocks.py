@@ -26,7 +26,7 @@ from graphattn.core.tensors.heads import one_head
 from graphattn.core.tensors.tracing import pinned
 from graphattn.errors import by
 
-_KINDS = {str: "tiles", Mask: "mask", Nearest: "nearest", Routes: "routed", Tiles: "chosen"}
+_KINDS = {Mask: "mask", Nearest: "nearest", Routes: "routed", Tiles: "chosen"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -43,7 +43,7 @@ class Blocks(Form):
 
     @property
     def kind(self) -> str:
-        return _KINDS[type(self.source)]
+        return "tiles" if isinstance(self.source, str) else _KINDS[type(self.source)]
 
     @property
     def shared(self) -> bool:
