@@ -99,12 +99,15 @@ def browser():
 
 
 def look(browser, width=1280, scheme="light"):
-    """Shows the open page at a width and in a colour scheme."""
+    """Shows the open page at a width and in a colour scheme, once its transitions have ended."""
     screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
     browser.execute_async_script(
         """document.querySelector(`input[data-md-color-scheme=${arguments[0]}]`).click();
-        requestAnimationFrame(() => requestAnimationFrame(arguments[1]));""",
+        const frame = () => new Promise(requestAnimationFrame), frames = () => frame().then(frame);
+        const moving = () => document.getAnimations().filter(own => own instanceof CSSTransition);
+        const still = () => Promise.allSettled(moving().map(own => own.finished));
+        frames().then(still).then(frames).then(arguments[1]);""",
         SCHEMES[scheme],
     )
     body = browser.find_element(By.TAG_NAME, "body")
