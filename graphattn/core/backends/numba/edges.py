@@ -21,7 +21,7 @@ from graphattn.core.backends.numba.gathered import GROUPS, lanes_for
 from graphattn.core.backends.numba.job import FloatsAt, allocate, in_vectors, ints_at, whole_vectors
 from graphattn.core.backends.numba.launch import Kernel, launch, task_count
 from graphattn.core.backends.numba.operands import narrowed, summed
-from graphattn.core.backends.numba.pool import new_floats, new_strided
+from graphattn.core.backends.numba.pool import new_features, new_floats
 from graphattn.core.backends.numba.simd import LINE, WIDTH
 
 _ABSENT = Features(FloatsAt(0), 0, 0, 0, 1, 0, 0)
@@ -171,7 +171,7 @@ class _Walk:
         heads, group = self.x.heads, self.group
         if packed or (group < heads and group * dim < LINE):
             return new_floats(samples, heads // group, nodes, group, dim)
-        return _side_by_side(samples, heads, nodes, dim)
+        return new_features(samples, heads, nodes, dim)
 
     def new_gradient(self, name: str) -> Tensor:
         x = self.x
@@ -265,13 +265,9 @@ def _unpacked(rows: Tensor) -> Tensor:
     if rows.ndim < 5:
         return rows
     batch, groups, nodes, heads, dim = rows.shape
-    joined = _side_by_side(batch, groups * heads, nodes, dim)
+    joined = new_features(batch, groups * heads, nodes, dim)
     joined.unflatten(1, (groups, heads)).copy_(rows.transpose(2, 3))
     return joined
-
-
-def _side_by_side(batch: int, heads: int, nodes: int, dim: int) -> Tensor:
-    return new_strided((batch, heads, nodes, dim), (nodes * heads * dim, dim, heads * dim, 1))
 
 
 def _fitted(gradient: Tensor, name: str, x: Inputs) -> Tensor:

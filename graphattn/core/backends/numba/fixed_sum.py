@@ -10,7 +10,7 @@ from graphattn.core.backends.kernel import has_memory
 from graphattn.core.backends.numba.edge_steps import cut
 from graphattn.core.backends.numba.job import FloatsAt, IntsAt, floats_at, ints_at
 from graphattn.core.backends.numba.launch import launch, task_count
-from graphattn.core.backends.numba.pool import new_strided
+from graphattn.core.backends.numba.pool import new_features
 from graphattn.core.backends.numba.simd import (
     LINE,
     WIDTH,
@@ -63,7 +63,7 @@ class _Sum(torch.autograd.Function):
         batch, heads, sensors, dim = v.shape
         ctx.graph, width = (edges, weights, sensors, updates), heads * dim
         rows = v.transpose(1, 2).contiguous()
-        out = new_strided((batch, heads, updates, dim), (updates * width, dim, width, 1))
+        out = new_features(batch, heads, updates, dim)
         starts, sensor = map(ints_at, edges.by_update(updates, v.device))
         tasks = task_count(batch * weights.shape[0] * width // _FLOATS_OF_A_TASK)
         floats = map(floats_at, (weights, rows, out))
