@@ -87,8 +87,10 @@ def _fix_budgets(classifier: ImageClassifier, examples: Sequence[str | Path]) ->
     """Give each layer that checks itself the largest budget that it picks on the examples."""
     view, builders = classifier.preprocessing, _builders(classifier.model)
     batches = [view.read(path) for path in examples] or _probes(view).values()
+    if not any(isinstance(own, Routed) for own in builders):
+        return
     with torch.no_grad(), recorded_budgets(builders) as chosen:
-        for images in batches if any(isinstance(own, Routed) for own in builders) else ():
+        for images in batches:
             classifier.model(images)
     for builder, budgets in chosen.items():
         builder.exact, builder.tolerance = int(budgets.max()), None
